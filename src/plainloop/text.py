@@ -1,0 +1,87 @@
+"""Measuring, shortening and safely showing text."""
+
+import json
+import re
+from typing import NamedTuple
+
+import msgspec
+
+from plainloop.messages import Json, Media, Message
+
+# Control characters drive terminals, and direction marks make a call read as another.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_PDF_PAGE = re.compile(rb"/Type\s*/Page\b")
+
+
+class Size(NamedTuple):
+    tokens: int  # an estimate, for the context window
+    bound: int  # no tokenizer makes more than this, for the budget
+
+
+def measure(text: str) -> Size:
+    """About 3.5 ASCII characters make a token, and each Chinese character is one."""
+    size = len(text) if text.isascii() else len(text.encode())
+    wide = (size - len(text) + 1) // 2
+    return Size(((len(text) - wide) * 2 + 6) // 7 + wide, size)
+
+
+def measure_message(message: Message) -> Size:
+    tokens, bound = measure(message.text)
+    if message.calls or message.reasoning:
+        more = measure(msgspec.json.encode((message.calls, message.reasoning)).decode())
+        tokens, bound = tokens + more.tokens, bound + more.bound + 40 * len(message.calls)
+    pages = sum(map(_pages, message.media)) if message.media else 0
+    # The constants allow for the role markers and ids around a message, and for each image.
+    return Size(tokens + 8 + 1600 * pages, bound + 40 + len(message.call_id) + 5000 * pages)
+
+
+def _pages(media: Media) -> int:
+    if media.mime != "application/pdf":
+        return 1
+    # A PDF may compress its page list, and then its size is all there is to go by.
+    return len(_PDF_PAGE.findall(media.data)) or len(media.data) // 10_000 + 1
+
+
+def head(text: str, tokens: int) -> str:
+    """A start of the text that has at most this many tokens."""
+    text = text[: max(tokens, 0) * 7 // 2]
+    while text and (size := measure(text).tokens) > tokens:
+        text = text[: len(text) * tokens // size]
+    return text
+
+
+def shorten(text: str, tokens: int, call_id: str) -> str:
+    """The start and the end of a result, around a marker that says how to read the rest."""
+    start = head(text, tokens * 4 // 5)
+    end = head(text[: -tokens - 1 : -1], tokens // 5)[::-1]
+    marker = f'read_result(call_id="{call_id}", offset={len(start)})'
+    left_out = len(text) - len(start) - len(end)
+    shortened = f"{start}\n[{left_out} characters left out. To read them: {marker}]\n{end}".strip()
+    return min(text, shortened, key=lambda candidate: measure(candidate).tokens)
+
+
+def encodable(text: str) -> str:
+    """Without lone surrogates, which file names can hold and UTF-8 cannot."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", text.replace("\r\n", "\n"))
+
+
+def one_line(text: str, width: int) -> str:
+    line = " ".join(text[: width * 4].split())
+    return printable(line if len(line) <= width >= len(text) / 4 else line[: width - 1] + "…")
+
+
+def spell_call(name: str, arguments: Json) -> str:
+    """The whole call on one line, such as: send_refund(order_id="A1", amount=149)"""
+    pairs = (
+        f"{key if key.isidentifier() else _spell(key)}={_spell(value)}"
+        for key, value in arguments.items()
+    )
+    return printable(f"{name}({', '.join(pairs)})")
+
+
+def _spell(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
