@@ -1,0 +1,126 @@
+"""From what follows "local:" to a GGUF file on disk, downloaded and converted at most once."""
+
+import re
+import sys
+from pathlib import Path
+from urllib.parse import quote
+
+import huggingface_hub as hub
+from filelock import FileLock
+
+from plainloop.errors import SetupError
+from plainloop.models.convert import FILES, convert
+
+USUAL_QUANTS = ("Q4_K_M", "Q8_0")
+
+_REPO = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?<!\.gguf)(?::([\w.-]+)|/(.+\.gguf))?")
+_CONVERTIBLE = re.compile(r"HuggingFaceTB/SmolLM2-[\w.]+-Instruct", re.IGNORECASE)
+_SHARD = re.compile(r"-\d{5}-of-\d{5}")
+
+
+def locate(source: str) -> Path:
+    """The file for a path, `repo`, `repo:QUANT` or `repo/file.gguf`. This may take minutes."""
+    try:
+        file = Path(source).expanduser()
+        if not file.is_file():
+            file = _fetch_once(source)
+        with file.open("rb") as opened:
+            if opened.read(4) != b"GGUF":
+                raise SetupError(f"{file} is not a GGUF file; name one, or a repo that holds one.")
+        return file.resolve()
+    except OSError as error:
+        raise SetupError(
+            f"The model {source} cannot be stored or read ({error.strerror or error}); free some "
+            "disk space, check the permissions, or set HF_HOME to another folder."
+        ) from error
+
+
+def _fetch_once(source: str) -> Path:
+    if not (named := _REPO.fullmatch(source)):
+        raise SetupError(
+            f"There is no model file at {source}; after local: name a GGUF file, or a Hugging "
+            "Face repo as owner/name, owner/name:QUANT or owner/name/file.gguf."
+        )
+    folder, name = hub.cached_assets_path("plainloop", "models", "gguf"), quote(source, safe="")
+    # Written last, so it vouches for a whole model. With it no later start needs the network.
+    receipt = folder / f"{name}.path"
+    if file := _recorded(receipt):
+        return file
+    with FileLock(folder / f"{name}.lock"):
+        if file := _recorded(receipt):  # another process got there first
+            return file
+        if _CONVERTIBLE.fullmatch(source):
+            file = _convert(source, folder / f"{name}.gguf")
+        else:
+            file = _download_gguf(*named.groups())
+        receipt.write_text(str(file.absolute()), "utf-8")
+        return file
+
+
+def _recorded(receipt: Path) -> Path | None:
+    file = Path(receipt.read_text("utf-8", "replace")) if receipt.exists() else None
+    return file if file and file.is_file() else None
+
+
+def _convert(repo: str, target: Path) -> Path:
+    folder = _download(repo, FILES).parent
+    partial = target.with_suffix(".partial")
+    try:
+        convert(folder, partial)
+        return partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _download_gguf(repo: str, quant: str | None, path: str | None) -> Path:
+    try:
+        listed = hub.list_repo_files(repo)
+    except Exception as error:
+        raise _unreachable(repo, error) from error
+    models: dict[str, list[str]] = {}  # a large model comes in numbered parts
+    for file in sorted(listed):
+        if file.endswith(".gguf") and "mmproj" not in file:
+            models.setdefault(_SHARD.sub("", file), []).append(file)
+    if path:
+        found = [name for name in models if name == _SHARD.sub("", path)]
+    else:
+        endings = [
+            rf"(^|[-_./]){re.escape(q)}\.gguf$" for q in ([quant] if quant else USUAL_QUANTS)
+        ]
+        found = [name for end in endings for name in models if re.search(end, name, re.IGNORECASE)]
+        if not quant and len(models) == 1:
+            found = list(models)
+    if not models:
+        raise SetupError(f"{repo} holds no GGUF file; name a repo that does, often {repo}-GGUF.")
+    if not found:
+        raise SetupError(f"Name a file of {repo} as local:{repo}/FILE: {', '.join(models)}.")
+    return _download(repo, models[found[0]])
+
+
+def _download(repo: str, files: list[str]) -> Path:
+    """Get all the files, and return the first."""
+    cached = [hub.try_to_load_from_cache(repo, file) for file in files]
+    if all(isinstance(path, str) for path in cached):
+        return Path(str(cached[0]))
+    try:
+        size = sum(hub.get_hf_file_metadata(hub.hf_hub_url(repo, file)).size or 0 for file in files)
+        print(f"Downloading {repo} ({size / 1e9:.2f} GB), this once.", file=sys.stderr)
+        paths = [hub.hf_hub_download(repo, file) for file in files]
+    except Exception as error:  # the hub, its HTTP client and its Rust downloader share no base
+        if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+            raise  # it is the disk
+        raise _unreachable(repo, error) from error
+    return Path(paths[0])
+
+
+def _unreachable(repo: str, error: Exception) -> SetupError:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status in (401, 403, 404):
+        return SetupError(
+            f"{repo} is neither a path here nor a repo that Hugging Face will serve (HTTP "
+            f"{status}); check the name, or set HF_TOKEN if it is private or gated."
+        )
+    return SetupError(
+        f"{repo} could not be downloaded ({type(error).__name__}); check the network and the "
+        "proxy, or set HF_ENDPOINT to a mirror (in China, https://hf-mirror.com)."
+    )
