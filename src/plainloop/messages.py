@@ -1,5 +1,6 @@
 """What a prompt and a reply are made of, in no provider's format."""
 
+import base64
 import mimetypes
 from os import PathLike
 from pathlib import Path
@@ -41,11 +42,17 @@ class Media(Value, frozen=True):
     def __repr__(self) -> str:
         return f"Media({self.name!r}, {self.mime}, {len(self.data):,} bytes)"
 
+    @property
+    def url(self) -> str:
+        return f"data:{self.mime};base64,{base64.b64encode(self.data).decode()}"
+
     @classmethod
     def from_file(cls, path: str | PathLike[str]) -> Self:
         file = Path(path)
         mimetypes.add_type("image/webp", ".webp")  # Python 3.11 does not know it
-        return cls(file.read_bytes(), mimetypes.guess_type(file)[0] or "of no known type", file.name)
+        return cls(
+            file.read_bytes(), mimetypes.guess_type(file)[0] or "of no known type", file.name
+        )
 
 
 class Call(Value, frozen=True):

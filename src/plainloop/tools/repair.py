@@ -54,7 +54,7 @@ def _respell(token: re.Match[str]) -> str:
 
 
 def _check_depth(value: Any) -> None:
-    level = [[value]]
+    level: list[Any] = [[value]]
     for _ in range(MAX_DEPTH):
         inside = (item.values() if isinstance(item, dict) else item for item in level)
         level = [child for item in inside for child in item if isinstance(child, dict | list)]

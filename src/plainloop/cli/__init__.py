@@ -1,0 +1,49 @@
+"""The `plainloop` command. Answers go to standard output, and progress to standard error."""
+
+import argparse
+import contextlib
+import io
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from plainloop.cli import records, running
+from plainloop.cli.terminal import say
+from plainloop.errors import PlainloopError, SetupError
+
+EPILOG = """APP is file.py, file.py:name or module:name.
+Exit status: 0 done, 1 failed or escalated, 2 wrong usage, 3 pending."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a GBK console cannot show every character
+            stream.reconfigure(errors="backslashreplace")
+    # The commands print a summary themselves, so it need not be logged as well.
+    logging.getLogger("plainloop").setLevel(logging.ERROR)
+
+    parser = argparse.ArgumentParser("plainloop", description="Run LLM agents.", epilog=EPILOG)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in (running, records):
+        module.add_commands(commands)
+    given = list(sys.argv[1:] if argv is None else argv)
+    # A command's own parser lets options stand between its arguments.
+    if given and given[0] in commands.choices:
+        args = commands.choices[given[0]].parse_intermixed_args(given[1:])
+    else:
+        args = parser.parse_args(given)
+
+    try:
+        status: int = args.command(args)
+        sys.stdout.flush()
+    except PlainloopError as error:
+        say(f"plainloop: {error}")
+        return 2 if isinstance(error, SetupError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `plainloop runs | head`
+        with contextlib.suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return status

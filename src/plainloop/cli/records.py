@@ -1,0 +1,129 @@
+"""The commands that read and prune the store: runs, show and delete."""
+
+import argparse
+import itertools
+import re
+from datetime import datetime, timedelta
+
+from plainloop import context
+from plainloop.agent import Agent
+from plainloop.cli.options import Commands, add_command
+from plainloop.cli.terminal import lines_for, out, out_json
+from plainloop.errors import SetupError
+from plainloop.events import Asked, Event, Replied
+from plainloop.lifecycle import unknown_run
+from plainloop.models import prompted
+from plainloop.text import one_line
+from plainloop.threads import block_on
+from plainloop.trace import requests_of
+
+_UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def add_commands(commands: Commands) -> None:
+    add = add_command(commands, runs).add_argument
+    add("--outcome", choices=["done", "pending", "escalated", "running"])
+    for name in ("--agent", "--user", "--thread"):
+        add(name)
+    add("--limit", type=int, default=50, help="the newest this many (default: 50)")
+
+    add = add_command(commands, show).add_argument
+    add("run", metavar="RUN")
+    add("--context", type=int, metavar="STEP", help="print what was sent on this step, from 1")
+
+    add = add_command(commands, delete).add_argument
+    add("runs", metavar="RUN", nargs="*")
+    add("--user", help="all of this user's runs")
+    add("--older-than", type=_age, metavar="AGE", help="such as 30d, 12h or 4w")
+
+
+def runs(args: argparse.Namespace) -> int:
+    """List runs, newest first."""
+    filters = {
+        name: getattr(args, name) for name in ("outcome", "agent", "user", "thread", "limit")
+    }
+    with Agent(store=args.store) as agent:
+        records = agent.runs(**filters)
+    if args.json:
+        out_json(records)
+        return 0
+    out(f"{'RUN':16}  {'STARTED':16}  {'OUTCOME':22} STEPS   CENTS  GOAL")
+    for run in records:
+        started = f"{datetime.fromtimestamp(run.started):%Y-%m-%d %H:%M}"
+        outcome = f"{run.outcome} ({run.reason})" if run.reason else run.outcome
+        cost = "?" if run.cost_cents is None else f"{run.cost_cents:.2f}"
+        out(f"{run.id}  {started}  {outcome:22} {run.steps:5} {cost:>7}  {one_line(run.goal, 60)}")
+    return 0
+
+
+def show(args: argparse.Namespace) -> int:
+    """Show a run step by step, or the context that was sent on one step."""
+    with Agent(store=args.store) as agent:
+        if args.context is not None:
+            return _show_context(agent, args)
+        result, events = agent.result(args.run), agent.events(args.run)
+    if args.json:
+        out_json(result.to_dict() | {"events": events})
+        return 0
+    step = 0
+    for before, event in itertools.pairwise(events):
+        step += isinstance(event, Replied) and not getattr(before, "aside", None)
+        for line in _heading(event, step, before) + lines_for(event):
+            out(line)
+    out(f"\n{result.summary}")
+    return 0
+
+
+def _heading(event: Event, step: int, before: Event) -> list[str]:
+    if isinstance(event, Asked):
+        return [f"   {event.id} waits for a person: {event.why}"]
+    if not isinstance(event, Replied):
+        return []
+    aside, usage = getattr(before, "aside", None), event.usage
+    cost = "price unknown" if event.cost_cents is None else f"{event.cost_cents:.3f} cents"
+    figures = f"{usage.input_tokens} in, {usage.output_tokens} out, {cost}, {event.seconds:.2f} s"
+    return [
+        f"{aside.purpose if aside else f'step {step}'} ({figures})",
+        *filter(None, [event.text]),
+    ]
+
+
+def _show_context(agent: Agent, args: argparse.Namespace) -> int:
+    pieces, steps = None, 0
+    for sent in block_on(requests_of(agent.journal, args.run)):
+        steps = sent.step
+        if sent.step == args.context and not sent.intent.aside:  # the last attempt is the one
+            request, conversation = sent.request(), sent.conversation
+            request = prompted.rewrite(request) if conversation.model.prompted else request
+            pieces = context.pieces(conversation, request)
+    if pieces is None:
+        raise SetupError(f"Run {args.run} has no step {args.context}: choose from 1 to {steps}.")
+    if args.json:
+        out_json([piece._asdict() for piece in pieces])
+        return 0
+    for piece in pieces:
+        out(f"--- {piece.source} ({piece.role}, about {piece.tokens} tokens)\n{piece.text}")
+    out(f"--- in all, about {sum(piece.tokens for piece in pieces)} tokens")
+    return 0
+
+
+def delete(args: argparse.Namespace) -> int:
+    """Remove runs for good: by id, by user or by age."""
+    given = {"user": args.user, "older_than": args.older_than}
+    filters = {name: value for name, value in given.items() if value is not None}
+    if not (args.runs or filters):
+        raise SetupError("Say which runs to delete: RUN..., --user or --older-than.")
+    with Agent(store=args.store) as agent:
+        for run_id in args.runs:
+            if not agent.runs(id=run_id):
+                raise unknown_run(run_id)
+        count = sum(agent.delete(id=run_id, **filters) for run_id in args.runs)
+        count = count if args.runs else agent.delete(**filters)
+    out_json({"deleted": count}) if args.json else out(f"Deleted {count} run{'s' * (count != 1)}.")
+    return 0
+
+
+def _age(text: str) -> timedelta:
+    if not (age := re.fullmatch(r"(\d{1,5}(?:\.\d+)?)([mhdw]?)", text.lower())):
+        raise argparse.ArgumentTypeError("write an age such as 30d, 12h or 4w")
+    return timedelta(**{_UNITS[age[2] or "d"]: float(age[1])})

@@ -1,0 +1,222 @@
+"""Everything that can happen in a run. The journal is a list of these, in this order:
+
+    Started  Configured  Goal  ModelChosen
+    ( Requested  Replied  ( [Asked  Decided]  CallStarted  CallFinished )* )*
+    Ended  [ Resumed ... Ended ]*
+
+An intent (Requested, CallStarted) is stored before its effect, and the outcome after it.
+"""
+
+from typing import TYPE_CHECKING, Literal
+
+from plainloop.errors import FailureKind, Reason
+from plainloop.messages import (
+    Call,
+    Finish,
+    Json,
+    Media,
+    Message,
+    ModelInfo,
+    Reasoning,
+    ToolSpec,
+    Usage,
+    Value,
+)
+
+if TYPE_CHECKING:
+    from plainloop.result import Result
+
+Outcome = Literal["done", "pending", "escalated"]
+Question = Literal["approval", "in_doubt"]
+Effect = Literal["read", "repeatable", "write", "managed"]  # managed: one of the runtime's own
+
+
+class Budget(Value, frozen=True, omit_defaults=False):
+    max_steps: int = 20
+    max_cost_cents: float = 100
+    max_tokens: int = 1_000_000
+    max_seconds: float = 600
+    needs_price: bool = False  # the money ceiling was asked for, so an unknown price is refused
+
+
+class Setup(Value, frozen=True):
+    """The part of the prompt that is the same on every step."""
+
+    instructions: dict[str, str]  # by source, such as "role"
+    tools: tuple[ToolSpec, ...] = ()
+    output_schema: Json | None = None
+    parallel: bool = True
+
+
+class Aside(Value, frozen=True):
+    """A request that is not a turn: the model reads part of the conversation and reports on it."""
+
+    purpose: str
+    instructions: str
+    start: int  # positions in the conversation
+    stop: int
+    max_tokens: int
+    goals_only: bool = False
+    output_schema: Json | None = None
+
+
+class Event(Value, frozen=True, kw_only=True, tag=True):
+    run_id: str = ""
+    seq: int = 0  # its place in the run's journal
+    at: float = 0  # seconds since 1970
+
+
+class Started(Event, frozen=True):
+    agent: str
+    budget: Budget
+    user: str | None = None
+    had_deps: bool = False
+    history: tuple[Message, ...] = ()
+    thread: str | None = None
+    # What a run inherits from its thread, so that turns before `since` need not be read.
+    turn: int = 0
+    since: int = 0
+    position: int = 0
+    untrusted: bool = False
+    unsettled: tuple[str, ...] = ()
+
+
+class Configured(Event, frozen=True):
+    setup: Setup
+
+
+class Goal(Event, frozen=True):
+    text: str
+    media: tuple[Media, ...] = ()
+
+
+class ModelChosen(Event, frozen=True):
+    model: ModelInfo
+
+
+class Requested(Event, frozen=True):
+    """The most that the request can use is reserved until it is answered."""
+
+    max_input: int
+    max_output: int
+    max_cents: float | None  # None if the price is unknown
+    answer_only: bool = False
+    aside: Aside | None = None
+
+
+class Replied(Event, frozen=True):
+    text: str = ""
+    calls: tuple[Call, ...] = ()
+    finish: Finish = "stop"
+    reasoning: Reasoning | None = None
+    usage: Usage = Usage()
+    cost_cents: float | None = None
+    estimated: bool = False  # the provider reported no usage
+    seconds: float = 0
+    withheld: bool = False  # a guard stopped it, so only its cost is on record
+
+
+class RequestFailed(Event, frozen=True):
+    """Any text that was streamed for the request is void."""
+
+    error: str
+    kind: FailureKind
+    billed: bool = False
+    window: int | None = None
+
+
+class Asked(Event, frozen=True):
+    """A call waits for a person. Each question has a new id, so no answer can count twice."""
+
+    id: str
+    call_id: str
+    kind: Question
+    why: str
+    definition: str  # a digest of the tool as it was when the question was put
+
+
+class Decided(Event, frozen=True):
+    id: str
+    verdict: Literal["approved", "denied", "settled"]
+    by: str | None = None
+    arguments: Json | None = None  # as corrected
+    text: str = ""  # the reason for a denial, or what a settled call did
+
+
+class CallStarted(Event, frozen=True):
+    call_id: str
+    name: str
+    effect: Effect
+    signature: str = ""  # of a write: a digest of its name and its validated arguments
+
+
+class CallRetrying(Event, frozen=True):
+    call_id: str
+    error: str
+    unknown: bool = False  # the attempt may have taken effect
+
+
+class CallFinished(Event, frozen=True):
+    call_id: str
+    name: str
+    text: str  # whole, however long
+    status: Literal["ok", "failed", "refused", "unknown", "already_done", "runtime"] = "ok"
+    is_json: bool = False
+    media: tuple[Media, ...] = ()
+    digest: str | None = None  # what the model sees in place of the text
+    max_tokens: int | None = None  # the model sees no more than this at once
+    untrusted: bool = False
+    maybe_applied: bool = False  # a write that reports failure, but may have taken effect
+    traceback: str = ""
+    seconds: float = 0
+
+    @property
+    def ok(self) -> bool:
+        return self.status in ("ok", "already_done", "runtime")
+
+
+class Noted(Event, frozen=True):
+    """The runtime tells the model something."""
+
+    why: Literal["empty", "cut_off", "refused", "invalid", "repeating", "answer_only"]
+    text: str
+
+
+class Compacted(Event, frozen=True):
+    """The conversation starts a new, shorter prefix. The numbers are positions in it."""
+
+    drop_results_before: int
+    max_result_tokens: int | None = None
+    summarise_before: int = 0
+    summary: str = ""
+
+
+class Resumed(Event, frozen=True):
+    budget: Budget
+
+
+class Ended(Event, frozen=True, dict=True):
+    outcome: Outcome
+    reason: Reason | None = None
+    detail: str = ""
+
+    @property
+    def result(self) -> "Result":
+        """The run's result. Only the last event of a stream has it."""
+        if "result" not in self.__dict__:
+            raise AttributeError("Only the last event of a stream has a result.")
+        result: Result = self.__dict__["result"]
+        return result
+
+
+class TextDelta(Event, frozen=True):
+    """A piece of a reply. It is streamed, and never stored."""
+
+    text: str
+
+
+StoredEvent = (
+    Started | Configured | Goal | ModelChosen | Requested | Replied | RequestFailed
+    | Asked | Decided | CallStarted | CallRetrying | CallFinished
+    | Noted | Compacted | Resumed | Ended
+)  # fmt: skip

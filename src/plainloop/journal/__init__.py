@@ -1,0 +1,103 @@
+"""The journal seam: where events are kept. SQLite is the default."""
+
+import os
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from typing import Literal, Protocol, TypedDict, Unpack, runtime_checkable
+
+from plainloop.errors import Reason, SetupError
+from plainloop.events import Event, Outcome, Started
+from plainloop.messages import Value
+
+DEFAULT_STORE = os.path.join(".plainloop", "store.db")
+
+
+class RunRecord(Value, frozen=True, omit_defaults=False):
+    """A run in a list. It is derived from the events, as of the run's last start or end."""
+
+    id: str
+    agent: str
+    user: str | None
+    thread: str | None
+    turn: int
+    goal: str  # its first 200 characters
+    outcome: Outcome | Literal["running"]
+    reason: Reason | None
+    steps: int
+    tokens: int
+    cost_cents: float | None
+    seconds: float
+    started: float  # seconds since 1970
+    updated: float
+
+
+class Filters(TypedDict, total=False):
+    id: str | None
+    agent: str | None
+    user: str | None
+    thread: str | None
+    outcome: str | None
+    reason: str | None
+    older_than: timedelta | datetime | None  # by the run's last start or end
+    limit: int | None
+
+
+@runtime_checkable
+class Journal(Protocol):
+    """One holder at a time works on a run. A failure to read or write raises StoreError."""
+
+    async def append(
+        self, events: Sequence[Event], record: RunRecord | None, durable: bool
+    ) -> None:
+        """Store all of the events or none; if `durable`, so that a power cut cannot lose them.
+
+        Raises RunBusy if an event's `seq`, or a new run's turn in its thread, is taken. That rule
+        settles every race. A run's first events create and claim it.
+        """
+
+    async def claim(self, run_id: str) -> bool:
+        """Become the run's holder, unless a live one has it."""
+
+    async def release(self, run_id: str) -> None:
+        """Stop being the holder. Never raises."""
+
+    async def ask_to_cancel(self, run_id: str) -> None:
+        """Leave word for the current holder. The next claim clears it."""
+
+    async def asked_to_cancel(self, run_id: str) -> bool: ...
+
+    async def read(self, run_id: str, start: int = 0) -> list[Event]:
+        """The run's events from `seq == start`; none if there is no such run."""
+
+    async def read_earlier(self, started: Started) -> list[Event]:
+        """The events of the turns of a thread from `started.since` to before `started.turn`."""
+
+    async def last_of_thread(self, user: str | None, thread: str) -> RunRecord | None: ...
+
+    async def runs(self, **filters: Unpack[Filters]) -> list[RunRecord]:
+        """Newest first."""
+
+    async def delete(self, run_ids: Sequence[str]) -> None:
+        """Remove the runs for good, or raise RunBusy and remove none."""
+
+    async def aclose(self) -> None:
+        """Release connections. The journal opens again if it is used."""
+
+
+Store = str | os.PathLike[str] | Journal | None
+
+
+def open_journal(store: Store) -> Journal:
+    """Touches no disk: that waits for the first use."""
+    from plainloop.journal.sqlite import SQLiteJournal
+
+    if store is None:
+        store = os.environ.get("PLAINLOOP_STORE") or DEFAULT_STORE
+    if isinstance(store, str | os.PathLike):
+        path = os.fspath(store)
+        if "://" in path or not path:
+            raise SetupError('store must be the path of a SQLite file, or ":memory:".')
+        return SQLiteJournal(path)
+    if not isinstance(store, Journal):
+        raise SetupError(f"store must be a path or a Journal, not {type(store).__name__}.")
+    return store

@@ -1,0 +1,176 @@
+"""A SQLite file that is ours: created owner-only, checked before use, shared between processes."""
+
+import asyncio
+import contextlib
+import os
+import random
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from plainloop.errors import StoreError
+
+T = TypeVar("T")
+
+APPLICATION_ID = 0x706C6F70  # "plop"
+BUSY_SECONDS = 60
+
+_databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
+_opening = threading.Lock()
+
+
+class Database:
+    def __init__(self, path: str, migrations: Sequence[str]) -> None:
+        """`migrations[n]` is the SQL that takes a file from format n to format n + 1."""
+        self.file = None if path == ":memory:" else Path(os.path.abspath(os.path.expanduser(path)))
+        self._migrations = migrations
+        self._connection: sqlite3.Connection | None = None
+        self._lock = threading.Lock()
+        _databases.add(self)
+
+    @property
+    def exists(self) -> bool:
+        return self._connection is not None or (self.file is not None and self.file.exists())
+
+    async def run(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        """Do the work right here, since a thread hop would cost more than a commit does.
+
+        While another process writes, we wait without blocking the event loop. This also covers
+        the first switch to WAL, which SQLite's own busy timeout does not.
+        """
+        give_up = None
+        while True:
+            try:
+                return self.attempt(work)
+            except BlockingIOError:
+                give_up = give_up or time.monotonic() + BUSY_SECONDS
+                if time.monotonic() > give_up:
+                    problem = f"Another program has kept {self.file} locked for a minute."
+                    raise StoreError(problem) from None
+                await asyncio.sleep(random.uniform(0.0005, 0.005))
+
+    def attempt(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        try:
+            with self._lock:
+                self._connection = self._connection or self._open()
+                return work(self._connection)
+        except BlockingIOError:
+            raise
+        except (sqlite3.Error, OSError) as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL):
+                raise BlockingIOError from None
+            if code == sqlite3.SQLITE_NOTADB:
+                raise self._not_a_store() from None
+            raise StoreError(
+                f"The store {self.file} cannot be used ({error}): check that the disk has room "
+                "and that the file and its folder are writable."
+            ) from error
+
+    async def scrub(self) -> None:
+        """Leave no trace of deleted rows, in free space or in the write-ahead log."""
+
+        def empty_the_log(db: sqlite3.Connection) -> None:
+            if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                raise BlockingIOError
+
+        await self.run(lambda db: db.execute("VACUUM"))
+        await self.run(empty_the_log)
+
+    def close(self) -> None:
+        with self._lock:
+            self._close()
+
+    def _close(self) -> None:
+        if self._connection and self.file:  # an in-memory store would lose its runs
+            self._connection.close()
+            self._connection = None
+
+    def __del__(self) -> None:
+        if self._connection:
+            self._connection.close()
+
+    def _open(self) -> sqlite3.Connection:
+        if self.file:
+            _create(self.file)
+        connection = sqlite3.connect(
+            self.file or ":memory:", timeout=0, isolation_level=None, check_same_thread=False
+        )
+        try:
+            # The format is checked before anything is set, so that a refused file is untouched.
+            outdated = self._format(connection) < len(self._migrations)
+            connection.execute("PRAGMA journal_mode = WAL")
+            connection.executescript("PRAGMA synchronous = NORMAL; PRAGMA fullfsync = ON")
+            if outdated:
+                self._migrate(connection)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _format(self, connection: sqlite3.Connection) -> int:
+        application, version, tables = connection.execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_master)"
+            " FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+        if application != APPLICATION_ID and (application or version or tables):
+            raise self._not_a_store()
+        if version > len(self._migrations):
+            raise StoreError(
+                f"{self.file} is from a newer plainloop (format {version}): upgrade plainloop."
+            )
+        return int(version)
+
+    def _migrate(self, connection: sqlite3.Connection) -> None:
+        with transaction(connection):
+            for script in self._migrations[self._format(connection) :]:
+                for statement in script.split(";"):
+                    connection.execute(statement)
+            connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+            connection.execute(f"PRAGMA user_version = {len(self._migrations)}")
+
+    def _not_a_store(self) -> StoreError:
+        return StoreError(f"{self.file} is not a plainloop store: give store= another path.")
+
+
+@contextlib.contextmanager
+def transaction(connection: sqlite3.Connection) -> Iterator[None]:
+    connection.execute("BEGIN IMMEDIATE")
+    with connection:
+        yield
+
+
+def _create(file: Path) -> None:
+    # Under a lock, because closing any handle on a file drops this process's locks on it.
+    with _opening, contextlib.suppress(FileExistsError):
+        if not file.parent.exists():
+            file.parent.mkdir(0o700, parents=True, exist_ok=True)
+        if file.parent.name == ".plainloop" and not (file.parent / ".gitignore").exists():
+            (file.parent / ".gitignore").write_text("*\n", encoding="utf-8")
+        os.close(os.open(file, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+
+
+_forking: list[Database] = []
+
+
+def _before_fork() -> None:
+    """A connection that crosses a fork can corrupt the file. Both sides open their own after it."""
+    for database in list(_databases):
+        database._lock.acquire()
+        _forking.append(database)
+        database._close()
+
+
+def _after_fork() -> None:
+    while _forking:
+        _forking.pop()._lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
+    )

@@ -1,0 +1,202 @@
+"""The journal in a SQLite file. docs/journal.md describes the format."""
+
+import contextlib
+import os
+import sqlite3
+import time
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from typing import Any, Unpack
+
+import msgspec
+
+from plainloop.errors import RunBusy, SetupError, StoreError
+from plainloop.events import Event, Started
+from plainloop.journal import Filters, RunRecord, codec
+from plainloop.journal.database import Database, transaction
+from plainloop.journal.presence import Presence
+
+# An event's key is its run's number times 2**32, plus its seq. So the primary key refuses a seq
+# that is taken, a run is one range of keys, and a commit writes to no index.
+MIGRATIONS = [
+    """
+    CREATE TABLE runs (
+        number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, agent TEXT NOT NULL,
+        user TEXT, thread TEXT, turn INTEGER NOT NULL, goal TEXT NOT NULL, outcome TEXT NOT NULL,
+        reason TEXT, steps INTEGER NOT NULL, tokens INTEGER NOT NULL, cost_cents REAL,
+        seconds REAL NOT NULL, started REAL NOT NULL, updated REAL NOT NULL,
+        holder TEXT, cancel INTEGER NOT NULL DEFAULT 0
+    );
+    CREATE UNIQUE INDEX runs_by_thread ON runs (thread, quote(user), turn) WHERE thread IS NOT NULL;
+    CREATE INDEX runs_by_user ON runs (user) WHERE user IS NOT NULL;
+    CREATE TABLE events (key INTEGER PRIMARY KEY, body TEXT NOT NULL, setup TEXT);
+    CREATE TABLE setups (digest TEXT PRIMARY KEY, body TEXT NOT NULL)
+    """,
+]
+
+_FIELDS = RunRecord.__struct_fields__
+_COLUMNS = ", ".join(_FIELDS)
+_CHANGING = ("outcome", "reason", "steps", "tokens", "cost_cents", "seconds", "updated")
+_INSERT_RUN = f"INSERT INTO runs ({_COLUMNS}, holder) VALUES ({'?, ' * len(_FIELDS)}?)"
+_UPDATE_RUN = f"UPDATE runs SET {' = ?, '.join(_CHANGING)} = ? WHERE number = ?"
+_INSERT_EVENT = "INSERT INTO events VALUES (?, CAST(? AS TEXT), ?)"
+_IN_THREAD = "thread = ? AND quote(user) = quote(?)"
+_READ = """
+    SELECT CAST(events.body AS BLOB), CAST(setups.body AS BLOB) FROM runs
+    CROSS JOIN events ON key >= (number << 32) + ? AND key < (number + 1) << 32
+    LEFT JOIN setups ON digest = setup WHERE {} ORDER BY turn, key
+"""
+
+
+class SQLiteJournal:
+    def __init__(self, path: str) -> None:
+        self.database = Database(path, MIGRATIONS)
+        self._presence: Presence | None = None
+        self._held: dict[str, int] = {}  # run id to number
+
+    async def append(
+        self, events: Sequence[Event], record: RunRecord | None, durable: bool
+    ) -> None:
+        run_id, first = events[0].run_id, events[0].seq
+        encoded = [codec.encode(event) for event in events]
+
+        def write(db: sqlite3.Connection) -> None:
+            if durable:
+                db.execute("PRAGMA synchronous = FULL")
+            try:
+                db.execute("BEGIN IMMEDIATE")
+                with db:
+                    number = self._list(db, record, first) if record else self._held[run_id]
+                    for key, (body, setup) in enumerate(encoded, (number << 32) + first):
+                        db.execute(_INSERT_EVENT, (key, body, setup and setup[0]))
+                        if setup:
+                            db.execute(
+                                "INSERT OR IGNORE INTO setups VALUES (?, CAST(? AS TEXT))", setup
+                            )
+            except (sqlite3.IntegrityError, KeyError):
+                raise RunBusy(f"Another process has taken over run {run_id}.") from None
+            finally:
+                if durable:
+                    db.execute("PRAGMA synchronous = NORMAL")
+            self._held[run_id] = number
+
+        await self.database.run(write)
+
+    def _list(self, db: sqlite3.Connection, record: RunRecord, first: int) -> int:
+        if first == 0:
+            row = (*msgspec.structs.astuple(record), self._me().name)
+            number = db.execute(_INSERT_RUN, row).lastrowid
+            assert number
+            return number
+        changes = [getattr(record, name) for name in _CHANGING]
+        db.execute(_UPDATE_RUN, (*changes, self._held[record.id]))
+        return self._held[record.id]
+
+    async def claim(self, run_id: str) -> bool:
+        def take(db: sqlite3.Connection) -> bool:
+            with transaction(db):
+                found = db.execute("SELECT number, holder FROM runs WHERE id = ?", [run_id])
+                number, holder = found.fetchone() or (None, None)
+                if number is None or self._is_held(run_id, holder):
+                    return False
+                mine = self._me().name
+                db.execute(
+                    "UPDATE runs SET holder = ?, cancel = 0 WHERE number = ?", [mine, number]
+                )
+            self._held[run_id] = number
+            return True
+
+        return await self.database.run(take)
+
+    async def release(self, run_id: str) -> None:
+        def give_up(db: sqlite3.Connection) -> None:
+            db.execute("UPDATE runs SET holder = NULL WHERE number = ?", [self._held[run_id]])
+
+        try:
+            if run_id in self._held:
+                # If the store has failed, the claim lapses when this process ends.
+                with contextlib.suppress(StoreError):
+                    await self.database.run(give_up)
+        finally:
+            self._held.pop(run_id, None)
+
+    async def ask_to_cancel(self, run_id: str) -> None:
+        await self._query("UPDATE runs SET cancel = 1 WHERE id = ?", run_id)
+
+    async def asked_to_cancel(self, run_id: str) -> bool:
+        return bool(await self._query("SELECT 1 FROM runs WHERE id = ? AND cancel", run_id))
+
+    async def read(self, run_id: str, start: int = 0) -> list[Event]:
+        return codec.decode(await self._query(_READ.format("id = ?"), start, run_id))
+
+    async def read_earlier(self, started: Started) -> list[Event]:
+        sql = _READ.format(f"{_IN_THREAD} AND turn >= ? AND turn < ?")
+        turns = started.since, started.turn
+        return codec.decode(await self._query(sql, 0, started.thread, started.user, *turns))
+
+    async def last_of_thread(self, user: str | None, thread: str) -> RunRecord | None:
+        sql = f"SELECT {_COLUMNS} FROM runs WHERE {_IN_THREAD} ORDER BY turn DESC LIMIT 1"
+        return next((RunRecord(*row) for row in await self._query(sql, thread, user)), None)
+
+    async def runs(self, **filters: Unpack[Filters]) -> list[RunRecord]:
+        limit = filters.pop("limit", None)
+        conditions, values = ["1"], list[object]()
+        for name, value in filters.items():
+            if name not in Filters.__annotations__:  # only these names ever reach the SQL
+                known = ", ".join(Filters.__annotations__)
+                raise SetupError(f"There is no filter {name!r}; the filters are {known}.")
+            if value is not None:
+                conditions.append("updated < ?" if name == "older_than" else f"{name} = ?")
+                values.append(_cutoff(value) if name == "older_than" else value)
+        where = " AND ".join(conditions)
+        sql = f"SELECT {_COLUMNS} FROM runs WHERE {where} ORDER BY number DESC LIMIT ?"
+        rows = await self._query(sql, *values, -1 if limit is None else limit)
+        return [RunRecord(*row) for row in rows]
+
+    async def delete(self, run_ids: Sequence[str]) -> None:
+        def remove(db: sqlite3.Connection) -> None:
+            with transaction(db):
+                for run_id in run_ids:
+                    gone = db.execute("SELECT number, holder FROM runs WHERE id = ?", [run_id])
+                    for number, holder in gone.fetchall():
+                        if self._is_held(run_id, holder):
+                            raise RunBusy(f"Run {run_id} is in progress: cancel it, then delete.")
+                        keys = number << 32, (number + 1) << 32
+                        db.execute("DELETE FROM events WHERE key >= ? AND key < ?", keys)
+                        db.execute("DELETE FROM runs WHERE number = ?", [number])
+                used = "SELECT setup FROM events WHERE setup IS NOT NULL"
+                db.execute(f"DELETE FROM setups WHERE digest NOT IN ({used})")
+
+        if run_ids:
+            await self.database.run(remove)
+            await self.database.scrub()
+
+    async def aclose(self) -> None:
+        if not self._held and self._presence:
+            self._presence.close()
+            self._presence = None
+        self.database.close()
+
+    def _me(self) -> Presence:
+        if self._presence and self._presence.pid != os.getpid():  # this is a forked child
+            self._presence = None
+            self._held.clear()
+        self._presence = self._presence or Presence(self.database.file)
+        return self._presence
+
+    def _is_held(self, run_id: str, holder: str | None) -> bool:
+        me = self._me()
+        return run_id in self._held or (holder not in (None, me.name) and me.is_alive(str(holder)))
+
+    async def _query(self, sql: str, *values: object) -> list[Any]:
+        if not self.database.exists:  # looking creates nothing
+            return []
+        return await self.database.run(lambda db: db.execute(sql, values).fetchall())
+
+
+def _cutoff(age: object) -> float:
+    if isinstance(age, timedelta):
+        return time.time() - age.total_seconds()
+    if isinstance(age, datetime):
+        return age.timestamp()
+    raise SetupError(f"older_than must be a timedelta or a datetime, not {age!r}.")

@@ -1,0 +1,101 @@
+"""The loop. It looks at the state, performs one effect, and records what happened.
+
+It keeps nothing in local variables from one round to the next. That is why resuming a run,
+after an approval or a crash, is only a matter of calling it again.
+"""
+
+import asyncio
+import random
+import time
+
+from plainloop import budget, compaction, context, gate, replies
+from plainloop.errors import ModelError, Stop
+from plainloop.events import Aside, Compacted, Noted, Outcome, RequestFailed
+from plainloop.run import Run
+from plainloop.tools.execute import execute
+
+MAX_CORRECTIONS = 3
+MAX_RETRY_WAIT = 120
+
+NUDGE = Noted(
+    "repeating",
+    "You are repeating calls and getting the same results. Use what you have, or try another way.",
+)
+ANSWER_NOW = Noted("answer_only", "Call no more tools. Answer now with what you have.")
+
+
+async def loop(run: Run) -> Outcome:
+    """Work until the run is done or needs a person. A guardrail that trips raises Stop."""
+    state = run.state
+    while True:
+        # Act. The gate refuses bad calls, and holds back those that a person must decide.
+        if state.open_calls:
+            budget.check_time(state.budget, run.seconds)
+            if allowed := await gate.admit(run):
+                await execute(run, allowed)
+            elif state.open_calls:
+                return "pending"
+            continue
+
+        # Answer. An empty, cut-off or ill-formed one is sent back, but not for ever.
+        if state.reply:
+            objection = replies.objection(state.reply, state.answer, run.kit.output)
+            if not objection:
+                return "done"
+            run.record(objection)
+            if state.corrections > MAX_CORRECTIONS or objection.why == "refused":
+                raise Stop(f"The model gave no usable answer. {objection.text}", "model_error")
+
+        # Going in circles: one nudge, then a turn that may only answer, then stop.
+        if state.repeats.stalled_turns > state.repeats.warnings:
+            if state.repeats.warnings == 2:
+                raise Stop("It kept making the same calls, with the same results.", "repeating")
+            run.record(ANSWER_NOW if state.repeats.warnings else NUDGE)
+
+        budget.check_time(state.budget, run.seconds)
+        budget.check_steps(state.budget, state.spent)
+        await run.choose_model()
+
+        # Think, unless the prompt has first to be made to fit the window.
+        if not compaction.too_long(state):
+            await ask(run)
+        elif isinstance(remedy := compaction.make_room(state), Compacted):
+            run.record(remedy)
+        else:
+            await ask(run, aside=remedy)
+
+
+async def ask(run: Run, aside: Aside | None = None) -> None:
+    """Make one request. Its worst case is reserved, and on record, before it is sent."""
+    state, model = run.state, run.state.conversation.model
+    intent = budget.afford(budget.plan_request(state, aside), model, state.budget, state.spent)
+    run.record(intent)
+    await run.commit()
+
+    request = context.build(state.conversation, intent)
+    start = time.perf_counter()
+    try:
+        reply = await run.complete(request, stream=not aside)
+    except ModelError as error:
+        run.record(RequestFailed(str(error), error.kind, error.billed, error.window))
+        await _recover(run, error)
+    else:
+        await replies.receive(run, reply, intent, time.perf_counter() - start)
+
+
+async def _recover(run: Run, error: ModelError) -> None:
+    """Wait for a retry, or move to the fallback model, or stop."""
+    if error.kind == "overflow":
+        return  # the next round compacts
+    state = run.state
+    attempts = state.failures - run.failures_before_fallback
+    wait = error.retry_after
+    if wait is None:
+        wait = min(0.5 * 2 ** min(attempts - 1, 4), 8) * random.uniform(0.75, 1)
+    in_time = wait <= min(MAX_RETRY_WAIT, state.budget.max_seconds - run.seconds)
+    if error.kind == "transient" and attempts <= state.conversation.model.retries and in_time:
+        await run.commit()
+        await asyncio.sleep(wait)
+    elif not run.fall_back():
+        out_of_time = error.kind == "transient" and not in_time and wait <= MAX_RETRY_WAIT
+        raise Stop(str(error), "time" if out_of_time else "model_error")

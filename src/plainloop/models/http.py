@@ -1,0 +1,182 @@
+"""HTTP for every wire format: pooled connections, proxies, a total deadline and a size limit."""
+
+import asyncio
+import atexit
+import contextlib
+import io
+import ipaddress
+import os
+import urllib.request
+from collections.abc import AsyncGenerator, Callable
+
+import aiohttp
+from yarl import URL
+
+from plainloop.errors import ModelError, SetupError
+from plainloop.models.failures import classify
+from plainloop.models.sse import EventParser
+from plainloop.redaction import conceal, describe
+
+MAX_RESPONSE_BYTES = 256_000_000
+
+_NO_TIMEOUT = aiohttp.ClientTimeout()
+_UNREACHABLE = (aiohttp.ClientConnectorError, aiohttp.ClientHttpProxyError)
+
+
+class Address:
+    """A URL to post to. Its proxy is looked up once, since aiohttp would do so for each request."""
+
+    def __init__(self, url: URL, headers: dict[str, str], timeout: float) -> None:
+        self.url, self.timeout = url, timeout
+        self.headers = {"Content-Type": "application/json", "User-Agent": "plainloop"} | headers
+        proxy = _proxy_for(url)
+        self._socks = proxy if proxy and proxy.scheme.startswith("socks") else None
+        self._proxy = None if self._socks else proxy
+        self._shown = f"{url.origin()}{f' through the proxy {proxy.origin()}' if proxy else ''}"
+
+    async def post(self, body: bytes, on_event: Callable[[bytes], None]) -> bytes | None:
+        """The response's body; or None if it was a stream, whose events went to `on_event`."""
+        pool = await _pool(self._socks)
+        pool.busy += 1
+        try:
+            async with asyncio.timeout(self.timeout) as deadline:
+                # A redirect would take the key to an address that the user did not choose.
+                response = await pool.session.post(
+                    self.url,
+                    data=body if len(body) < 2**20 else io.BytesIO(body),
+                    headers=self.headers,
+                    proxy=self._proxy,
+                    allow_redirects=False,
+                )
+                try:
+                    return await _read(response, on_event)
+                finally:
+                    response.release()
+        except ModelError:
+            raise
+        except Exception as error:
+            if deadline.expired():
+                problem = f"{self._shown} did not finish its reply in {self.timeout:g} seconds."
+            elif isinstance(error, _UNREACHABLE) or type(error).__name__.startswith("Proxy"):
+                cause = describe(getattr(error, "os_error", error))
+                problem = f"Cannot reach {self._shown} ({cause}): check the address and the server."
+                raise ModelError(problem, "transient") from None
+            elif isinstance(error, aiohttp.ClientError | OSError):
+                problem = f"The connection to {self._shown} broke ({type(error).__name__})."
+            else:
+                raise
+            raise ModelError(problem, "transient", billed=True) from None
+        finally:
+            pool.busy -= 1
+
+
+async def _read(
+    response: aiohttp.ClientResponse, on_event: Callable[[bytes], None]
+) -> bytes | None:
+    streamed = response.status == 200 and "event-stream" in response.headers.get("Content-Type", "")
+    parser, chunks, size, content = EventParser(), [], 0, response.content
+    while not content.at_eof():
+        chunk = await content.readany()
+        if (size := size + len(chunk)) > MAX_RESPONSE_BYTES:
+            raise ModelError("The reply is longer than 256 MB.", billed=True)
+        if not streamed:
+            chunks.append(chunk)
+            continue
+        for data in parser.feed(chunk):
+            on_event(data)
+    if response.status != 200:
+        raise classify(response.status, b"".join(chunks), response.headers)
+    for data in parser.feed(b"\n\n") if streamed else ():  # some servers leave the last one open
+        on_event(data)
+    return None if streamed else b"".join(chunks)
+
+
+def _proxy_for(url: URL) -> URL | None:
+    host = url.host or ""
+    with contextlib.suppress(ValueError):
+        if host == "localhost" or ipaddress.ip_address(host).is_loopback:
+            return None
+    proxies = urllib.request.getproxies()
+    kind = url.scheme if url.scheme in proxies else "all"
+    if kind not in proxies or urllib.request.proxy_bypass(f"{host}:{url.port}"):
+        return None
+    try:
+        proxy = URL(proxies[kind] if "://" in proxies[kind] else f"http://{proxies[kind]}")
+    except ValueError:
+        proxy = URL()
+    conceal(proxy.password or "")
+    if proxy.scheme in ("socks", "socks5", "socks5h"):
+        return proxy.with_scheme("socks5").with_port(proxy.port or 1080)
+    if proxy.scheme not in ("http", "https") or not proxy.host:
+        raise SetupError(
+            f"Set {kind.upper()}_PROXY to an http:// or socks5:// address, or unset it."
+        )
+    return proxy
+
+
+class _Pool:
+    """The connections of one event loop. All agents share them, so a new agent is cheap."""
+
+    def __init__(self, socks: URL | None) -> None:
+        connector: aiohttp.BaseConnector
+        if socks:
+            from aiohttp_socks import ProxyConnector
+
+            connector = ProxyConnector.from_url(str(socks), rdns=True, limit=0)
+        else:
+            connector = aiohttp.TCPConnector(limit=0)
+        self.session = aiohttp.ClientSession(
+            connector=connector, timeout=_NO_TIMEOUT, cookie_jar=aiohttp.DummyCookieJar()
+        )
+        self.busy = 0
+        self.key = asyncio.get_running_loop(), socks
+        self.keeper = self._keep()
+
+    async def _keep(self) -> AsyncGenerator[None, None]:
+        """An event loop closes its async generators as it ends, and so this closes the session."""
+        try:
+            yield
+        finally:
+            _pools.pop(self.key, None)
+            await self.session.close()
+
+
+_pools: dict[tuple[asyncio.AbstractEventLoop, URL | None], _Pool] = {}
+_inherited: list[_Pool] = []
+
+
+async def _pool(socks: URL | None) -> _Pool:
+    key = asyncio.get_running_loop(), socks
+    if (pool := _pools.get(key)) is None:
+        for stale in [pool for (loop, _), pool in list(_pools.items()) if loop.is_closed()]:
+            await stale.keeper.aclose()
+        pool = _pools[key] = _Pool(socks)
+        await anext(pool.keeper)
+    return pool
+
+
+async def close_idle() -> None:
+    """Those of this event loop. Any other closes its own when it ends."""
+    here = asyncio.get_running_loop()
+    for (loop, _), pool in list(_pools.items()):
+        if not pool.busy and loop is here:
+            await pool.keeper.aclose()
+
+
+@atexit.register
+def _close_the_rest() -> None:
+    """Those of loops that were left, or closed, without shutting down their generators."""
+    for (loop, _), pool in list(_pools.items()):
+        if loop.is_closed():
+            asyncio.run(pool.keeper.aclose())
+        elif not loop.is_running():
+            loop.run_until_complete(pool.keeper.aclose())
+
+
+def _disown() -> None:
+    _inherited.extend(_pools.values())  # kept, since closing them would disturb the parent's
+    _pools.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)

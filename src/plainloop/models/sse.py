@@ -1,0 +1,29 @@
+"""Server-sent events, from bytes that may be cut anywhere."""
+
+
+class EventParser:
+    def __init__(self) -> None:
+        self._line: list[bytes] = []  # the pieces of a line that has not ended
+        self._data: list[bytes] = []  # the data lines of an event that has not ended
+        self._after_cr = False
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        """The data of each event that this chunk completes. It is decoded only once whole."""
+        if self._after_cr or b"\r" in chunk:
+            skip = self._after_cr and chunk.startswith(b"\n")
+            self._after_cr = chunk.endswith(b"\r") if chunk else self._after_cr
+            chunk = chunk[skip:].replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        *lines, rest = chunk.split(b"\n")
+        if lines:
+            lines[0] = b"".join([*self._line, lines[0]]).removeprefix(b"\xef\xbb\xbf")
+            self._line.clear()
+        self._line.append(rest)
+
+        events, data = [], self._data
+        for line in lines:
+            if line.startswith(b"data:"):
+                data.append(line[5:].removeprefix(b" "))
+            elif not line and data:
+                events.append(b"\n".join(data))
+                data.clear()
+        return events

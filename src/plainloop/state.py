@@ -1,0 +1,290 @@
+"""A run's state: a pure fold of its events. Every transition is in this file, with no I/O."""
+
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from plainloop.conversation import Conversation
+from plainloop.events import (
+    Asked,
+    CallFinished,
+    CallRetrying,
+    CallStarted,
+    Compacted,
+    Configured,
+    Decided,
+    Ended,
+    Event,
+    Goal,
+    ModelChosen,
+    Noted,
+    Question,
+    Replied,
+    Requested,
+    RequestFailed,
+    Resumed,
+    Started,
+)
+from plainloop.messages import Call, Message, Usage, Value
+from plainloop.repeats import Repeats
+from plainloop.text import shorten, spell_call
+
+UNKNOWN = "The call was started, but its outcome is unknown: it may or may not have taken effect."
+
+
+class Spent(Value, frozen=True):
+    steps: int = 0
+    usage: Usage = Usage()
+    cents: float = 0  # of the requests whose price is known
+    unpriced: bool = False
+    estimated: bool = False
+
+    def __add__(self, other: "Spent") -> "Spent":
+        return Spent(
+            self.steps + other.steps,
+            self.usage + other.usage,
+            self.cents + other.cents,
+            self.unpriced or other.unpriced,
+            self.estimated or other.estimated,
+        )
+
+
+class Progress(msgspec.Struct):
+    """How far one call has got."""
+
+    call: Call
+    asked: Asked | None = None  # the latest question about it
+    decided: Decided | None = None  # and the answer to that question
+    started: CallStarted | None = None
+    in_flight: bool = False  # an attempt began, and its outcome is not on record
+    maybe_applied: bool = False  # an earlier attempt may have taken effect
+    corrected: bool = False
+    finished: CallFinished | None = None
+
+    @property
+    def waiting(self) -> Asked | None:
+        return None if self.decided else self.asked
+
+    @property
+    def ran(self) -> bool:
+        return self.finished is not None and self.finished.status in ("ok", "failed")
+
+    @property
+    def in_doubt(self) -> bool:
+        if self.finished:
+            return self.finished.maybe_applied
+        reads = self.started is None or self.started.effect in ("read", "managed")
+        return not reads and (self.in_flight or self.maybe_applied)
+
+    def as_message(self) -> Message:
+        call, result = self.call, self.finished
+        if result is None:
+            text = UNKNOWN if self.in_doubt else "The call has not run."
+            return Message("tool", text, "result", (), call.id, ok=False)
+        text = result.digest or result.text
+        if result.max_tokens is not None:
+            text = shorten(text, result.max_tokens, call.id)
+        if self.corrected:
+            text = f"[A person changed the call to {spell_call(call.name, call.arguments)}]\n{text}"
+        return Message("tool", text or "(empty)", "result", (), call.id, result.ok, result.media)
+
+
+class State:
+    def __init__(self, started: Started, conversation: Conversation) -> None:
+        self.started = started
+        self.conversation = conversation
+        self.budget = started.budget
+        self.goal: Goal | None = None
+        self.ended: Ended | None = None
+        self.seq = 0  # of the next event
+        self.at = started.at
+        self.seconds = 0.0
+        self.spent = Spent()
+
+        self.request: Requested | None = None  # sent, and not yet answered
+        self.reply: Replied | None = None  # the latest, if it made no calls and awaits judging
+        self.answer = ""
+        self.aside: str | None = None  # the reply to the latest aside, until it is used
+        self.failure: RequestFailed | None = None
+        self.failures = 0  # failed requests in a row
+        self.overflows = 0
+        self.corrections = 0
+
+        self.calls: dict[str, Progress] = {}  # every call of the run, in order
+        self.turn_calls: list[Progress] = []  # those of the latest reply
+        self.open_calls: dict[str, Progress] = {}  # those of them with no result yet
+        self.questions: dict[str, Progress] = {}  # by the id of each Asked
+        self.repeats = Repeats(started.unsettled)
+
+    @property
+    def id(self) -> str:
+        return self.started.run_id
+
+    def question(self, progress: Progress, kind: Question, why: str, definition: str) -> Asked:
+        call_id = progress.call.id
+        question_id = f"{call_id}@{self.seq}" if call_id in self.questions else call_id
+        return Asked(question_id, call_id, kind, why, definition)
+
+    def apply(self, event: Event) -> None:
+        if not isinstance(event, Resumed):  # the time before one was spent waiting
+            self.seconds += max(event.at - self.at, 0)
+        self.seq, self.at = event.seq + 1, event.at
+        match event:
+            case Requested():
+                self.request, self.failure = event, None
+            case Replied():
+                self._replied(event)
+            case CallStarted():
+                progress = self.calls[event.call_id]
+                progress.maybe_applied |= progress.in_flight
+                progress.started, progress.in_flight = event, True
+            case CallFinished():
+                self._call_finished(event)
+            case CallRetrying():
+                self.calls[event.call_id].in_flight = event.unknown
+            case Asked():
+                progress = self.questions[event.id] = self.calls[event.call_id]
+                progress.asked, progress.decided = event, None
+            case Decided():
+                self._decided(event)
+            case RequestFailed():
+                self._request_failed(event)
+            case Noted():
+                self._noted(event)
+            case Compacted():
+                self.conversation.compact(event)
+                self.aside = self.failure = None
+            case Started():
+                self._started(event)
+            case Configured():
+                self.conversation.configure(event.setup)
+            case Goal():
+                self.goal = event
+                self.conversation.add(Message("user", event.text, "goal", media=event.media))
+            case ModelChosen():
+                self.conversation.choose(event.model)
+            case Resumed():
+                self._resumed(event)
+            case Ended():
+                self._ended(event)
+
+    def _started(self, event: Started) -> None:
+        conversation = self.conversation
+        conversation.turn, conversation.position = event.turn, event.position
+        conversation.untrusted |= event.untrusted
+        for message in event.history:
+            if message.role != "system":  # those are among the instructions
+                conversation.add(message)
+            if message.role == "tool":
+                conversation.results[message.call_id] = message.text
+
+    def _replied(self, event: Replied) -> None:
+        assert self.request
+        request, self.request = self.request, None
+        steps, cents = int(not request.aside), event.cost_cents
+        self.spent += Spent(steps, event.usage, cents or 0, cents is None, event.estimated)
+        self.failures = 0
+        if event.withheld:
+            return
+        if request.aside:
+            self.aside = event.text
+            return
+        self.overflows = 0
+        conversation = self.conversation
+        if not event.estimated:
+            conversation.counted(event.usage)
+        if event.calls or event.text.strip():
+            calls = tuple(c.replace(name=conversation.wire_name(c.name)) for c in event.calls)
+            message = Message("assistant", event.text, "model", calls, reasoning=event.reasoning)
+            conversation.add(message)
+        if event.calls:
+            self.turn_calls = [Progress(call) for call in event.calls]
+            self.open_calls = {progress.call.id: progress for progress in self.turn_calls}
+            self.calls |= self.open_calls
+            self.answer, self.corrections = "", 0
+        else:
+            # Asked to go on with an answer that was cut off, a model may start it again instead.
+            self.answer += event.text.removeprefix(self.answer)
+            self.reply = event
+
+    def _request_failed(self, event: RequestFailed) -> None:
+        self._close_request(billed=event.billed)
+        self.failure = event
+        if event.kind == "overflow":
+            self.overflows += 1
+            windows = filter(None, (self.conversation.window, event.window))
+            self.conversation.window = min(windows, default=None)
+        else:
+            self.failures += 1
+
+    def _close_request(self, *, billed: bool) -> None:
+        if self.request and billed:
+            self.spent += reservation(self.request)
+        self.request = None
+
+    def _decided(self, event: Decided) -> None:
+        progress = self.questions[event.id]
+        progress.decided = event
+        progress.maybe_applied |= progress.in_flight
+        progress.in_flight = False
+        if event.arguments is not None and event.arguments != progress.call.arguments:
+            progress.call = progress.call.replace(arguments=event.arguments)
+            progress.corrected = True
+
+    def _call_finished(self, event: CallFinished) -> None:
+        progress = self.open_calls.pop(event.call_id)
+        progress.finished, progress.in_flight = event, False
+        self.conversation.untrusted |= event.untrusted
+        self.conversation.results[event.call_id] = event.digest or event.text
+        self.repeats.call_finished(progress.call, progress.started, event, self.spent.steps)
+        if not self.open_calls:
+            # Results enter in the order of their calls, whichever finished first.
+            for done in self.turn_calls:
+                self.conversation.add(done.as_message())
+            self.repeats.turn_finished()
+
+    def _noted(self, event: Noted) -> None:
+        self.conversation.add(Message("user", event.text, "runtime"))
+        self.reply = None
+        if event.why in ("repeating", "answer_only"):
+            self.repeats.warnings += 1
+        else:
+            self.corrections += 1
+        if event.why in ("invalid", "refused"):
+            self.answer = ""
+
+    def _resumed(self, event: Resumed) -> None:
+        self._close_request(billed=True)  # a crash cut it off
+        if self.ended and self.ended.outcome == "escalated":
+            self.failures = self.overflows = self.corrections = 0
+            self.repeats.forgive()
+        self.budget, self.ended = event.budget, None
+
+    def _ended(self, event: Ended) -> None:
+        self._close_request(billed=True)
+        self.ended = event
+        if event.reason == "cancelled":  # so that a late approval cannot restart the run
+            for progress in self.open_calls.values():
+                if progress.waiting:
+                    progress.asked = None
+
+
+def reservation(request: Requested) -> Spent:
+    usage, cents = Usage(request.max_input, request.max_output), request.max_cents
+    return Spent(0, usage, cents or 0, unpriced=cents is None, estimated=True)
+
+
+def folding(events: Iterable[Event]) -> Iterator[tuple[Event, State]]:
+    """Each event with the state after it. The runs of a thread follow one another."""
+    conversation = Conversation()
+    for event in events:
+        if isinstance(event, Started):
+            state = State(event, conversation)
+        state.apply(event)
+        yield event, state
+
+
+def fold(events: Iterable[Event]) -> State:
+    """The state of the last run among the events."""
+    *_, (_, state) = folding(events)
+    return state

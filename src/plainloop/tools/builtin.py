@@ -1,0 +1,89 @@
+"""The runtime's own tools. They act on the run, so no gate, timeout or retry applies to them."""
+
+from typing import TYPE_CHECKING, Any
+
+from plainloop import compaction
+from plainloop.errors import Stop
+from plainloop.events import CallFinished, Effect
+from plainloop.messages import Call, Json
+from plainloop.text import head
+from plainloop.tools.tool import Tool
+
+if TYPE_CHECKING:
+    from plainloop.run import Run
+
+
+class ManagedTool(Tool):
+    """`fn` is async, takes the run, the call and the arguments, and records the result itself."""
+
+    @property
+    def effect(self) -> Effect:
+        return "managed"
+
+    async def perform(self, run: "Run", call: Call, arguments: dict[str, Any]) -> None:
+        await self.fn(run, call, **arguments)
+
+
+class Builtin(ManagedTool):
+    builtin = True
+
+    # The schema is written out and checked only on use, to keep it out of every cold start.
+    @property
+    def schema(self) -> Json:
+        assert self._schema
+        return self._schema
+
+    @property
+    def description(self) -> str:
+        return self._description or ""
+
+
+async def _escalate(run: "Run", call: Call, /, reason: object = "", **more: object) -> None:
+    text = "A person was told. If you are reading this, they want you to try again."
+    run.record(CallFinished(call.id, call.name, text, "runtime"))
+    said = " ".join(str(part) for part in (reason, *more.values()) if part)
+    raise Stop(f"The model gave up: {said or 'it gave no reason.'}", "asked")
+
+
+async def _read_result(
+    run: "Run", call: Call, /, call_id: str, offset: int = 0, **_: object
+) -> None:
+    conversation, start = run.state.conversation, int(offset)
+    whole = conversation.results.get(call_id)
+    if whole is None:
+        text = "No result has that call_id. Use the one in the marker of the shortened result."
+        run.record(CallFinished(call.id, call.name, text, "refused"))
+        return
+    page = head(whole[start:], compaction.result_limit(conversation) - 30)
+    end = start + len(page)
+    more = f'\n[More: read_result(call_id="{call_id}", offset={end})]'
+    text = page + (more if end < len(whole) else "\n[End of the result.]")
+    run.record(CallFinished(call.id, call.name, text, "runtime"))
+
+
+class _Escalate(Builtin):
+    def validate(self, arguments: Json) -> dict[str, Any]:
+        return dict(arguments)  # a model that gives up is heard, however it puts it
+
+
+ESCALATE = _Escalate(
+    "escalate",
+    "Give up and hand over to a person. Use it only if the goal cannot be reached.",
+    {
+        "type": "object",
+        "properties": {"reason": {"type": "string", "description": "What is missing."}},
+        "required": ["reason"],
+    },
+    _escalate,
+)
+
+READ_RESULT = Builtin(
+    "read_result",
+    "Read more of a tool result that was shortened.",
+    {
+        "type": "object",
+        "properties": {"call_id": {"type": "string"}, "offset": {"type": "integer", "minimum": 0}},
+        "required": ["call_id"],
+    },
+    _read_result,
+).marked(read_only=True)

@@ -1,0 +1,219 @@
+"""Running calls that have passed the gate: the intent on record first, then the outcome."""
+
+import asyncio
+import hashlib
+import json
+import logging
+import random
+import time
+import traceback
+from decimal import Decimal
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from plainloop import compaction
+from plainloop.errors import Stop, ToolError, Transient
+from plainloop.events import CallFinished, CallRetrying, CallStarted
+from plainloop.redaction import describe, redact
+from plainloop.run import Run
+from plainloop.state import Progress
+from plainloop.text import head, measure
+from plainloop.threads import in_thread, resolved
+from plainloop.tools.builtin import ManagedTool
+from plainloop.tools.render import render
+from plainloop.tools.tool import Context, Tool
+
+log = logging.getLogger("plainloop")
+
+MAX_PARALLEL = 32
+MAX_ERROR_TOKENS = 300
+
+
+class Job:
+    """A call with its tool and its validated arguments."""
+
+    def __init__(self, progress: Progress, tool: Tool, arguments: dict[str, Any]) -> None:
+        self.progress, self.call, self.tool, self.arguments = (
+            progress,
+            progress.call,
+            tool,
+            arguments,
+        )
+
+    @cached_property
+    def signature(self) -> str:
+        """The same for the same call, whether it says 149, 149.0 or "149", or spells a default."""
+        properties, given = self.tool.schema["properties"], {}
+        for name, raw in self.call.arguments.items():
+            value = self.arguments[name]
+            value = float(value) if isinstance(value, Decimal) else value
+            value = value if isinstance(value, str | int | float) else raw
+            schema = properties.get(name)
+            if value != (schema.get("default") if isinstance(schema, dict) else None):
+                given[name] = value
+        plain = json.loads(json.dumps(given), parse_float=_whole_if_it_is)
+        return _digest(json.dumps([self.tool.name, plain], sort_keys=True))
+
+    def result(self, text: str, status: Any = "ok", **more: Any) -> CallFinished:
+        return CallFinished(self.call.id, self.tool.name, text, status, **more)
+
+
+async def execute(run: Run, jobs: list[Job]) -> None:
+    if len(jobs) == 1:
+        await _perform(run, jobs[0])
+        return
+    slots = asyncio.Semaphore(MAX_PARALLEL)
+
+    async def perform(job: Job) -> None:
+        async with slots:
+            await _perform(run, job)
+        await run.commit()  # a slow neighbour must not put this result at risk
+
+    for error in await asyncio.gather(*map(perform, jobs), return_exceptions=True):
+        if error:
+            raise error
+
+
+async def _perform(run: Run, job: Job) -> None:
+    tool, call = job.tool, job.call
+    if isinstance(tool, ManagedTool):
+        run.record(CallStarted(call.id, tool.name, "managed"))
+        await tool.perform(run, call, job.arguments)
+        return
+    writes, start = not tool.read_only, time.perf_counter()
+    for attempt in range(tool.retries + 1):
+        if writes and run.feed:  # a reader who walks away before this point prevents the write
+            await run.commit()
+            await run.feed.drained()
+        run.record(CallStarted(call.id, tool.name, tool.effect, job.signature if writes else ""))
+        await run.commit(durable=writes)
+
+        value, error = await _attempt(run, job)
+        timed_out = isinstance(error, _TimedOut)
+        again = error and (
+            _is_transient(error, tool) or (timed_out and tool.effect == "repeatable")
+        )
+        if not again or attempt == tool.retries:
+            break
+        assert error
+        run.record(CallRetrying(call.id, type(error).__name__, unknown=timed_out))
+        await run.commit()
+        await asyncio.sleep(min(0.25 * 2**attempt, 8) * random.uniform(0.75, 1))
+
+    if timed_out and writes:
+        why = f"{error} It may or may not have taken effect."
+        run.record(run.state.question(job.progress, "in_doubt", why, tool.definition))
+        return
+    result = _failure(job, error) if error else await _success(job, value)
+    await finish(run, result.replace(untrusted=tool.untrusted, seconds=time.perf_counter() - start))
+    if writes:
+        await run.commit()
+    if isinstance(error, Stop):
+        raise error
+
+
+class _TimedOut(ToolError):
+    pass
+
+
+async def _attempt(run: Run, job: Job) -> tuple[Any, BaseException | None]:
+    def context() -> Context:
+        key = _digest(f"{run.state.id}/{job.call.id}")
+        return msgspec.structs.replace(run.context, idempotency_key=key)
+
+    deadline = asyncio.timeout(job.tool.timeout)
+    try:
+        async with deadline:
+            return await job.tool.invoke(job.arguments, context), None
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        task = asyncio.current_task()
+        if task and task.cancelling():  # the run itself is being cancelled, or is out of time
+            raise asyncio.CancelledError from error
+        if deadline.expired():
+            return None, _TimedOut(f"The call timed out after {job.tool.timeout:g} seconds.")
+        return None, error
+
+
+def _is_transient(error: BaseException, tool: Tool) -> bool:
+    if isinstance(error, Transient):
+        return True
+    # Each HTTP library has its own name for the status.
+    holders = (error, getattr(error, "response", None))
+    statuses = [
+        getattr(h, name, None) for h in holders for name in ("status", "status_code", "code")
+    ]
+    return tool.effect != "write" and (429 in statuses or 503 in statuses)
+
+
+async def _success(job: Job, value: Any) -> CallFinished:
+    text, is_json, media = render(value)
+    digest = None
+    if job.tool.digest:
+        try:
+            digest = (
+                render(await resolved(await in_thread(job.tool.digest, value))).text or "(empty)"
+            )
+        except Exception as error:
+            # The call did succeed. But a digest may be there to hide things, so show nothing.
+            log.exception("The digest of %s failed.", job.tool.name)
+            digest = f"The call succeeded, but its digest failed with {type(error).__name__}."
+    return job.result(text, is_json=is_json, media=media, digest=digest)
+
+
+def _failure(job: Job, error: BaseException) -> CallFinished:
+    own_words = isinstance(error, ToolError)
+    text = redact(str(error)) if own_words else f"{job.tool.name} failed with {describe(error)}"
+    text = head(text, MAX_ERROR_TOKENS)
+    if _is_transient(error, job.tool):
+        text += f"\nIt was tried {job.tool.retries + 1} times, so do not try again now."
+    # A request that timed out, or whose connection broke, may have arrived all the same.
+    kinds = " ".join(kind.__name__ for kind in type(error).__mro__)
+    broke = any(
+        word in kinds for word in ("Timeout", "ConnectionReset", "Disconnected", "ReadError")
+    )
+    unsure = not job.tool.read_only and (broke or job.progress.maybe_applied)
+    if unsure:
+        text += "\nIt may have taken effect all the same."
+    trace = "" if own_words else redact("".join(traceback.format_exception(error)))[-20_000:]
+    return job.result(text, "failed", maybe_applied=unsure, traceback=trace)
+
+
+async def finish(run: Run, result: CallFinished) -> None:
+    """Record a result, after the guard has seen it, with a limit on what the model is shown."""
+    if run.guard:
+        try:
+            result = await _screened(run, result)
+        except Stop:
+            blank = result.replace(is_json=False, media=(), digest=None, traceback="")
+            run.record(blank.replace(text="[The result was withheld by a guard.]"))
+            raise
+    limit = compaction.result_limit(run.state.conversation)
+    if measure(result.digest or result.text).tokens > limit:
+        result = result.replace(max_tokens=limit)
+    run.record(result)
+
+
+async def _screened(run: Run, result: CallFinished) -> CallFinished:
+    """The guard may change what the result says, but not the record of what happened."""
+    passed = await run.screen(result.replace(digest=None))
+    digest = result.digest
+    if digest is not None:
+        digest = (await run.screen(result.replace(text=digest, digest=None))).text or "(empty)"
+    return result.replace(
+        text=passed.text,
+        digest=digest,
+        media=passed.media,
+        untrusted=result.untrusted or passed.untrusted,
+        traceback=passed.traceback if passed.text == result.text else "",  # it repeats the text
+    )
+
+
+def _whole_if_it_is(text: str) -> float:
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]

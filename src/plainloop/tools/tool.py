@@ -1,0 +1,201 @@
+"""A tool: a callable, what the model is told about it, and the marks that say how it may run."""
+
+import copy
+import hashlib
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from functools import cached_property
+from types import CodeType
+from typing import Any, Protocol, Self, TypedDict, Unpack, overload, runtime_checkable
+
+import msgspec
+
+from plainloop.errors import SetupError
+from plainloop.events import Effect
+from plainloop.messages import Json
+from plainloop.threads import in_thread, resolved
+from plainloop.tools import shapes, signature
+from plainloop.tools.signature import Context
+
+__all__ = ["Context", "Marks", "Tool", "ToolSource", "tool"]
+
+ApprovalRule = Callable[[dict[str, Any], Context], Awaitable[bool] | bool]
+
+
+class Marks(TypedDict, total=False):
+    name: str | None
+    read_only: bool
+    repeatable: bool
+    requires_approval: bool | ApprovalRule
+    untrusted: bool
+    retries: int
+    timeout: float | None
+    digest: Callable[[Any], Any] | None
+
+
+class Tool:
+    """A tool with a hand-written JSON Schema. `fn` gets the arguments by keyword."""
+
+    read_only = False
+    repeatable = False
+    requires_approval: bool | ApprovalRule = False
+    untrusted = False
+    retries = 2
+    timeout: float | None = 60
+    digest: Callable[[Any], Any] | None = None
+    builtin = False
+
+    def __init__(
+        self, name: str, description: str | None, schema: Json | None, fn: Callable[..., Any]
+    ) -> None:
+        """None for the description or the schema means: read it from `fn`."""
+        if not (isinstance(name, str) and name and callable(fn)):
+            raise SetupError(f"A tool needs a name and a callable, not {name!r} and {fn!r}.")
+        inner = signature.innermost(fn)
+        if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+            raise SetupError(f"The tool {name} yields: make it return its result instead.")
+        self.name, self.fn = name, fn
+        self._description, self._schema = description, schema
+        self._is_async = inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(
+            type(fn).__call__
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the function itself, with no gate and no journal."""
+        return self.fn(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Self:
+        """Make `@tool` work on a method."""
+        bind = getattr(self.fn, "__get__", None)
+        return self._with(fn=bind(instance, owner)) if bind else self
+
+    def __repr__(self) -> str:
+        return f"<Tool {self.name}>"
+
+    def marked(self, **marks: Unpack[Marks]) -> Self:
+        if unknown := marks.keys() - Marks.__annotations__.keys():
+            known = ", ".join(Marks.__annotations__)
+            raise SetupError(f"A tool has no mark {unknown.pop()!r}; the marks are {known}.")
+        marked = self._with(**{**marks, "name": marks.get("name") or self.name})
+        if marked.retries < 0 or (marked.timeout is not None and marked.timeout <= 0):
+            raise SetupError(f"{marked.name} needs retries of 0 or more and a timeout above 0.")
+        if callable(rule := marked.requires_approval):
+            try:
+                inspect.signature(rule).bind({}, None)
+            except TypeError:
+                problem = f"requires_approval of {marked.name} must take (arguments, context)."
+                raise SetupError(problem) from None
+        return marked
+
+    @property
+    def description(self) -> str:
+        return self._interface[0]
+
+    @property
+    def schema(self) -> Json:
+        return self._interface[1].schema
+
+    @property
+    def has_parameters(self) -> bool:
+        return bool(self.schema.get("properties") or self.schema.get("additionalProperties"))
+
+    @property
+    def effect(self) -> Effect:
+        return "read" if self.read_only else "repeatable" if self.repeatable else "write"
+
+    @cached_property
+    def definition(self) -> str:
+        """A digest of what an approval is for: the interface, the marks and the tool's own code."""
+        inner = signature.innermost(self.fn)
+        parts = [self.name, self.description, self.schema, self.effect, self.untrusted]
+        parts.append(_spell_code(getattr(inner, "__code__", None)))
+        return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:16]
+
+    def validate(self, arguments: Json) -> dict[str, Any]:
+        """The arguments as the function takes them, or ValueError with words for the model."""
+        try:
+            values: dict[str, Any] = self._interface[1].convert(arguments)
+        except Exception as error:  # a user's validator may raise anything
+            raise ValueError(f"Invalid arguments for {self.name}: {error}.") from None
+        return values
+
+    async def invoke(self, arguments: dict[str, Any], context: Callable[[], Context]) -> Any:
+        named = arguments | {name: context() for name in self._context_names}
+        positional = [named.pop(name) for name in self._positional_names if name in named]
+        if self._is_async:
+            return await self.fn(*positional, **named)
+        return await resolved(await in_thread(self.fn, *positional, **named))
+
+    def _with(self, **changes: Any) -> Self:
+        changed = copy.copy(self)
+        fresh = {k: v for k, v in vars(self).items() if not _is_cached(type(self), k)}
+        changed.__dict__ = fresh | changes
+        return changed
+
+    # Read on first use and not when decorating, so that a type may be defined further down.
+    @cached_property
+    def _interface(self) -> tuple[str, shapes.Shape]:
+        if self._schema is None:
+            given = [p for p in self._parameters if p.name not in self._context_names]
+            description, shape = signature.read(self.fn, given)
+            return self._description or description, shape
+        return self._description or "", shapes.of_arguments(self.name, self._schema)
+
+    @cached_property
+    def _parameters(self) -> list[inspect.Parameter]:
+        return signature.open_parameters(self.fn)
+
+    @cached_property
+    def _context_names(self) -> list[str]:
+        return [p.name for p in self._parameters if signature.is_context(self.fn, p)]
+
+    @cached_property
+    def _positional_names(self) -> list[str]:
+        return [p.name for p in self._parameters if p.kind is p.POSITIONAL_ONLY]
+
+
+@runtime_checkable
+class ToolSource(Protocol):
+    """Gives tools that are not known until a run starts, as an MCP server does."""
+
+    async def list_tools(self) -> Sequence[Tool]: ...
+
+    async def aclose(self) -> None: ...
+
+
+@overload
+def tool(fn: Callable[..., Any], /, **marks: Unpack[Marks]) -> Tool: ...
+@overload
+def tool(**marks: Unpack[Marks]) -> Callable[[Callable[..., Any]], Tool]: ...
+def tool(
+    fn: Callable[..., Any] | None = None, /, **marks: Unpack[Marks]
+) -> Tool | Callable[[Callable[..., Any]], Tool]:
+    """Make a tool of a callable, or mark a tool.
+
+    Args:
+        name: In place of the function's name.
+        read_only: It changes nothing and sends nothing out. Runs beside other reads.
+        repeatable: It is safe to run again with the same `Context.idempotency_key`.
+        requires_approval: True, or a rule of (validated arguments, Context).
+        untrusted: Its results hold outsiders' text. From then on, every write needs approval.
+        retries: Further attempts after `Transient`. The default is 2.
+        timeout: Seconds for one attempt. The default is 60.
+        digest: Turns a bulky result into what the model should see.
+    """
+    if fn is None:
+        return lambda fn: tool(fn, **marks)
+    if not callable(fn):
+        raise SetupError(f"{fn!r} is not a tool: pass a function, or give tool() only keywords.")
+    base = fn if isinstance(fn, Tool) else Tool(signature.name_of(fn), None, None, fn)
+    return base.marked(**marks) if marks else base
+
+
+def _is_cached(cls: type, name: str) -> bool:
+    return isinstance(getattr(cls, name, None), cached_property)
+
+
+def _spell_code(value: object) -> str:
+    """The same for the same code, wherever it stands in its file and whatever its comments."""
+    if isinstance(value, CodeType):
+        return repr([value.co_code, value.co_names, *map(_spell_code, value.co_consts)])
+    return repr(sorted(map(repr, value)) if isinstance(value, frozenset) else value)
