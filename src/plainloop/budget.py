@@ -8,7 +8,7 @@ from plainloop.errors import SetupError, Stop
 from plainloop.events import Aside, Budget, Requested
 from plainloop.messages import ModelInfo, Rate, Usage
 from plainloop.state import Spent, State
-from plainloop.text import Size, measure
+from plainloop.text import measure
 
 MIN_OUTPUT = 16  # a reply with less room than this is not worth its input
 
@@ -63,43 +63,46 @@ def check_steps(budget: Budget, spent: Spent) -> None:
 def plan_request(state: State, aside: Aside | None) -> Requested:
     """The next request at its largest: its input bounded, its output capped by the model."""
     conversation, model = state.conversation, state.conversation.model
-    size = Size(conversation.tokens, conversation.bound)
+    tokens, bound = conversation.tokens, conversation.bound
     if aside:
         tokens, bound = measure(aside.instructions + context.transcript(conversation, aside))
-        size = Size(tokens, bound + 100 + len(str(aside.output_schema or "")))
+        bound += 100 + len(str(aside.output_schema or ""))
     output = model.max_output
     if conversation.window:
-        room = conversation.window - int(size.tokens * conversation.scale * 1.05) - model.overhead
+        room = conversation.window - int(tokens * conversation.scale * 1.05) - model.overhead
         output = min(output, max(room, MIN_OUTPUT))
     answer_only = state.repeats.warnings >= 2 and not aside
-    return _priced(Requested(size.bound + model.overhead, output, None, answer_only, aside), model)
+    return Requested(bound + model.overhead, output, None, answer_only, aside)
 
 
 def afford(request: Requested, model: ModelInfo, budget: Budget, spent: Spent) -> Requested:
-    """The request with no more output than the rest of the budget can pay for, or Stop."""
+    """The request, priced, with no more output than the rest of the budget can pay for; or Stop."""
     least = min(MIN_OUTPUT, request.max_output)
-    output = budget.max_tokens - spent.usage.total_tokens - request.max_input
+    output = min(
+        request.max_output, budget.max_tokens - spent.usage.total_tokens - request.max_input
+    )
     if output < least:
-        raise Stop(
-            f"Another request could pass the limit of {budget.max_tokens:,} tokens.", "tokens"
-        )
-    if model.rates:
-        rate = _dearest(model, request.max_input)
-        left = (budget.max_cost_cents - spent.cents) * 1e4 - request.max_input * rate.input
-        if left < least * rate.output:
-            limit = f"{budget.max_cost_cents:g} cents"
-            raise Stop(f"Another request could pass the limit of {limit}.", "cost")
-        if rate.output:
-            output = min(output, math.floor(left / rate.output))
-    if output >= request.max_output:
-        return request
-    return _priced(request.replace(max_output=output), model)
+        limit = f"{budget.max_tokens:,} tokens"
+        raise Stop(f"Another request could pass the limit of {limit}.", "tokens")
+    if not model.rates:
+        return request.replace(max_output=output)
+
+    # The worst case: all of the input is written to the cache, at the highest tier in reach.
+    rate = _tier(model, request.max_input)
+    input_cents = request.max_input * max(rate.input, rate.cache_write or 0) / 1e4
+    left, per_token = budget.max_cost_cents - spent.cents - input_cents, rate.output / 1e4
+    if left < least * per_token:
+        limit = f"{budget.max_cost_cents:g} cents"
+        raise Stop(f"Another request could pass the limit of {limit}.", "cost")
+    if left < output * per_token:
+        output = math.floor(left / per_token)
+    return request.replace(max_output=output, max_cents=input_cents + output * per_token)
 
 
 def cost_cents(model: ModelInfo, usage: Usage) -> float | None:
     if not model.rates:
         return None
-    rate = _tiers(model, usage.input_tokens)[-1]
+    rate = _tier(model, usage.input_tokens)
     read, written = usage.cache_read_tokens, usage.cache_write_tokens
     return (
         max(usage.input_tokens - read - written, 0) * rate.input
@@ -109,19 +112,8 @@ def cost_cents(model: ModelInfo, usage: Usage) -> float | None:
     ) / 1e4
 
 
-def _priced(request: Requested, model: ModelInfo) -> Requested:
-    if not model.rates:
-        return request
-    rate = _dearest(model, request.max_input)
-    cents = (request.max_input * rate.input + request.max_output * rate.output) / 1e4
-    return request.replace(max_cents=cents)
-
-
-def _tiers(model: ModelInfo, input_tokens: int) -> list[Rate]:
-    return [rate for rate in model.rates if input_tokens > rate.above] or [model.rates[0]]
-
-
-def _dearest(model: ModelInfo, max_input: int) -> Rate:
-    """The worst case: all of the input is written to the cache, at the highest tier in reach."""
-    rate = _tiers(model, max_input)[-1]
-    return Rate(max(rate.input, rate.cache_write or 0), rate.output)
+def _tier(model: ModelInfo, input_tokens: int) -> Rate:
+    for rate in reversed(model.rates):
+        if input_tokens > rate.above:
+            break
+    return rate

@@ -80,7 +80,7 @@ async def ask(run: Run, aside: Aside | None = None) -> None:
         run.record(RequestFailed(str(error), error.kind, error.billed, error.window))
         await _recover(run, error)
     else:
-        await replies.receive(run, reply, intent, time.perf_counter() - start)
+        await replies.receive(run, reply, intent, round(time.perf_counter() - start, 6))
 
 
 async def _recover(run: Run, error: ModelError) -> None:

@@ -28,6 +28,8 @@ Guard = Callable[[Any, Context], Any]
 OnEvent = Callable[[Event], Awaitable[object] | object]
 Screened = TypeVar("Screened", bound=Event | Call)
 
+_LISTED = {Started, Resumed, Ended}  # the events that change a run's line in the list
+
 
 class Run:
     def __init__(
@@ -66,7 +68,7 @@ class Run:
         event = msgspec.structs.replace(event, run_id=state.id, seq=state.seq, at=now)
         state.apply(event)
         self._unsaved.append(event)
-        self._relist |= isinstance(event, Started | Resumed | Ended)
+        self._relist |= type(event) in _LISTED
 
     async def commit(self, *, durable: bool = False) -> None:
         """Store what was recorded, and only then tell the watchers. No effect starts before."""

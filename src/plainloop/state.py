@@ -194,7 +194,7 @@ class State:
         if not event.estimated:
             conversation.counted(event.usage)
         if event.calls or event.text.strip():
-            calls = tuple(c.replace(name=conversation.wire_name(c.name)) for c in event.calls)
+            calls = tuple(map(conversation.as_sent, event.calls))
             message = Message("assistant", event.text, "model", calls, reasoning=event.reasoning)
             conversation.add(message)
         if event.calls:

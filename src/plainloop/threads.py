@@ -8,17 +8,19 @@ import atexit
 import concurrent.futures
 import contextlib
 import contextvars
+import functools
 import inspect
 import os
 import queue
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 _IDLE_SECONDS = 30
-_idle: list["queue.SimpleQueue[Callable[[], Callable[[], None]]]"] = []
+_MOMENT = 0 if os.name == "nt" else 0.0003  # the shortest wait on Windows is 15 ms
+_idle: list["queue.SimpleQueue[BlockingCall]"] = []
 _inner = threading.local()
 _lock = threading.Lock()
 _portal: "_Portal | None" = None
@@ -31,51 +33,68 @@ async def resolved(value: Awaitable[T] | T) -> T:
 
 async def in_thread(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Call a blocking function, with the caller's context variables. Cancelling abandons it."""
-    loop, context = asyncio.get_running_loop(), contextvars.copy_context()
-    future: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
-
-    def settle(outcome: tuple[Any, BaseException | None]) -> None:
-        if not future.done():
-            future.set_result(outcome)
-
-    def job() -> Callable[[], None]:
-        outcome: tuple[Any, BaseException | None]
-        try:
-            outcome = context.run(fn, *args, **kwargs), None
-        except BaseException as error:
-            outcome = None, error
-
-        def report() -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(settle, outcome)
-
-        return report
-
-    try:
-        inbox = _idle.pop()
-    except IndexError:
-        inbox = queue.SimpleQueue()
-        threading.Thread(target=_work, args=[inbox], name="plainloop-tool", daemon=True).start()
-    inbox.put(job)
-    value: T
-    value, error = await future
-    if error:
-        raise error
+    value: T = await BlockingCall(fn, args, kwargs).result()
     return value
 
 
-def _work(inbox: "queue.SimpleQueue[Callable[[], Callable[[], None]]]") -> None:
+class BlockingCall:
+    value: Any = None
+    error: BaseException | None = None
+    waiter: "asyncio.Future[None] | None" = None
+
+    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self._call = functools.partial(contextvars.copy_context().run, fn, *args, **kwargs)
+        self._running = threading.Lock()
+        self._running.acquire()
+        try:
+            inbox = _idle.pop()
+        except IndexError:
+            inbox = queue.SimpleQueue()
+            threading.Thread(target=_work, args=[inbox], name="plainloop-tool", daemon=True).start()
+        inbox.put(self)
+        # Most calls return at once, and a moment's wait costs less than a trip round the loop.
+        self.was_quick = self._running.acquire(timeout=_MOMENT)
+
+    async def result(self) -> Any:
+        if not self.was_quick:
+            self.waiter = asyncio.get_running_loop().create_future()
+            if self._running.locked():
+                await self.waiter
+        if self.error:
+            raise self.error
+        return self.value
+
+    def run(self) -> None:
+        try:
+            self.value = self._call()
+        except BaseException as error:
+            self.error = error
+
+    def report(self) -> None:
+        self._running.release()
+        if waiter := self.waiter:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                waiter.get_loop().call_soon_threadsafe(_wake, waiter)
+
+
+def _wake(waiter: "asyncio.Future[None]") -> None:
+    if not waiter.done():
+        waiter.set_result(None)
+
+
+def _work(inbox: "queue.SimpleQueue[BlockingCall]") -> None:
     while True:
         try:
-            report = inbox.get(timeout=_IDLE_SECONDS)()
+            job = inbox.get(timeout=_IDLE_SECONDS)
         except queue.Empty:
             with contextlib.suppress(ValueError):  # a caller has just taken this thread
                 _idle.remove(inbox)
                 return
         else:
+            job.run()
             _idle.append(inbox)  # before reporting, so that the next call finds this thread free
-            report()
-            del report
+            job.report()
+            del job
 
 
 class _Portal:

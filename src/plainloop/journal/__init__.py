@@ -67,7 +67,7 @@ class Journal(Protocol):
     async def asked_to_cancel(self, run_id: str) -> bool: ...
 
     async def read(self, run_id: str, start: int = 0) -> list[Event]:
-        """The run's events from `seq == start`; none if there is no such run."""
+        """The run's events, from the start or from where an earlier read ended."""
 
     async def read_earlier(self, started: Started) -> list[Event]:
         """The events of the turns of a thread from `started.since` to before `started.turn`."""

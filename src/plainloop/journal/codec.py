@@ -1,7 +1,7 @@
 """Events as stored JSON. A setup is kept apart, so that runs with the same one share a copy."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
@@ -9,29 +9,32 @@ from plainloop.errors import StoreError
 from plainloop.events import Configured, Event, Setup, StoredEvent
 
 _encode = msgspec.json.Encoder().encode
-_decode_event = msgspec.json.Decoder(StoredEvent).decode
+_decode = msgspec.json.Decoder(list[StoredEvent]).decode
 _NO_SETUP = Setup({})
 
 
-def encode(event: Event) -> tuple[bytes, tuple[str, bytes] | None]:
-    """The event's JSON, and the digest and JSON of its setup if it has one."""
-    if not isinstance(event, Configured):
-        return _encode(event), None
-    setup = _encode(event.setup)
-    return _encode(event.replace(setup=_NO_SETUP)), (hashlib.sha256(setup).hexdigest()[:32], setup)
+def encode(events: Sequence[Event]) -> tuple[bytes, tuple[str, bytes] | None]:
+    """The JSON of one commit, and the digest and JSON of the setup in it, if there is one."""
+    for index, event in enumerate(events):
+        if type(event) is Configured:
+            setup = _encode(event.setup)
+            rest = [*events[:index], event.replace(setup=_NO_SETUP), *events[index + 1 :]]
+            return _encode(rest), (hashlib.sha256(setup).hexdigest()[:32], setup)
+    return _encode(events), None
 
 
-def decode(rows: Iterable[tuple[bytes, bytes | None]]) -> list[Event]:
-    """From pairs of an event's JSON and its setup's."""
+def decode(commits: Iterable[tuple[bytes, bytes | None]]) -> list[Event]:
+    """From pairs of a commit's JSON and its setup's."""
     events: list[Event] = []
     setups: dict[bytes, Setup] = {}
     try:
-        for body, setup in rows:
-            event = _decode_event(body)
+        for body, setup in commits:
+            batch = _decode(body)
             if setup:
                 setups[setup] = setups.get(setup) or msgspec.json.decode(setup, type=Setup)
-                event = event.replace(setup=setups[setup])
-            events.append(event)
+                index = [type(event) for event in batch].index(Configured)
+                batch[index] = batch[index].replace(setup=setups[setup])
+            events += batch
     except msgspec.DecodeError as error:
         problem = f"An event in the store is damaged, or from a newer plainloop ({error})."
         raise StoreError(problem) from error

@@ -58,7 +58,7 @@ class Database:
             with self._lock:
                 self._connection = self._connection or self._open()
                 return work(self._connection)
-        except BlockingIOError:
+        except (BlockingIOError, sqlite3.IntegrityError):
             raise
         except (sqlite3.Error, OSError) as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
@@ -138,10 +138,17 @@ class Database:
 
 
 @contextlib.contextmanager
-def transaction(connection: sqlite3.Connection) -> Iterator[None]:
-    connection.execute("BEGIN IMMEDIATE")
-    with connection:
-        yield
+def transaction(connection: sqlite3.Connection, *, durable: bool = False) -> Iterator[None]:
+    """Any commit outlives a killed process. A durable one outlives a power cut too."""
+    if durable:
+        connection.execute("PRAGMA synchronous = FULL")
+    try:
+        connection.execute("BEGIN IMMEDIATE")
+        with connection:
+            yield
+    finally:
+        if durable:
+            connection.execute("PRAGMA synchronous = NORMAL")
 
 
 def _create(file: Path) -> None:

@@ -16,8 +16,8 @@ from plainloop.journal import Filters, RunRecord, codec
 from plainloop.journal.database import Database, transaction
 from plainloop.journal.presence import Presence
 
-# An event's key is its run's number times 2**32, plus its seq. So the primary key refuses a seq
-# that is taken, a run is one range of keys, and a commit writes to no index.
+# A row of `commits` holds the events of one append. Its key is the run's number times 2**32, plus
+# the first seq. So the primary key refuses a seq that is taken, and a step writes to no index.
 MIGRATIONS = [
     """
     CREATE TABLE runs (
@@ -29,7 +29,7 @@ MIGRATIONS = [
     );
     CREATE UNIQUE INDEX runs_by_thread ON runs (thread, quote(user), turn) WHERE thread IS NOT NULL;
     CREATE INDEX runs_by_user ON runs (user) WHERE user IS NOT NULL;
-    CREATE TABLE events (key INTEGER PRIMARY KEY, body TEXT NOT NULL, setup TEXT);
+    CREATE TABLE commits (key INTEGER PRIMARY KEY, events TEXT NOT NULL, setup TEXT);
     CREATE TABLE setups (digest TEXT PRIMARY KEY, body TEXT NOT NULL)
     """,
 ]
@@ -38,12 +38,13 @@ _FIELDS = RunRecord.__struct_fields__
 _COLUMNS = ", ".join(_FIELDS)
 _CHANGING = ("outcome", "reason", "steps", "tokens", "cost_cents", "seconds", "updated")
 _INSERT_RUN = f"INSERT INTO runs ({_COLUMNS}, holder) VALUES ({'?, ' * len(_FIELDS)}?)"
-_UPDATE_RUN = f"UPDATE runs SET {' = ?, '.join(_CHANGING)} = ? WHERE number = ?"
-_INSERT_EVENT = "INSERT INTO events VALUES (?, CAST(? AS TEXT), ?)"
+_UPDATE_RUN = f"UPDATE runs SET {' = ?, '.join(_CHANGING)} = ?, holder = ? WHERE number = ?"
+_INSERT_COMMIT = "INSERT INTO commits VALUES (?, CAST(? AS TEXT), ?)"
+_INSERT_SETUP = "INSERT OR IGNORE INTO setups VALUES (?, CAST(? AS TEXT))"
 _IN_THREAD = "thread = ? AND quote(user) = quote(?)"
 _READ = """
-    SELECT CAST(events.body AS BLOB), CAST(setups.body AS BLOB) FROM runs
-    CROSS JOIN events ON key >= (number << 32) + ? AND key < (number + 1) << 32
+    SELECT CAST(events AS BLOB), CAST(setups.body AS BLOB) FROM runs
+    CROSS JOIN commits ON key >= (number << 32) + ? AND key < (number + 1) << 32
     LEFT JOIN setups ON digest = setup WHERE {} ORDER BY turn, key
 """
 
@@ -53,43 +54,40 @@ class SQLiteJournal:
         self.database = Database(path, MIGRATIONS)
         self._presence: Presence | None = None
         self._held: dict[str, int] = {}  # run id to number
+        self._let_go: set[str] = set()  # those that the store already shows as free
 
     async def append(
         self, events: Sequence[Event], record: RunRecord | None, durable: bool
     ) -> None:
-        run_id, first = events[0].run_id, events[0].seq
-        encoded = [codec.encode(event) for event in events]
+        run_id, seq = events[0].run_id, events[0].seq
+        body, setup = codec.encode(events)
 
         def write(db: sqlite3.Connection) -> None:
-            if durable:
-                db.execute("PRAGMA synchronous = FULL")
-            try:
-                db.execute("BEGIN IMMEDIATE")
-                with db:
-                    number = self._list(db, record, first) if record else self._held[run_id]
-                    for key, (body, setup) in enumerate(encoded, (number << 32) + first):
-                        db.execute(_INSERT_EVENT, (key, body, setup and setup[0]))
-                        if setup:
-                            db.execute(
-                                "INSERT OR IGNORE INTO setups VALUES (?, CAST(? AS TEXT))", setup
-                            )
-            except (sqlite3.IntegrityError, KeyError):
-                raise RunBusy(f"Another process has taken over run {run_id}.") from None
-            finally:
-                if durable:
-                    db.execute("PRAGMA synchronous = NORMAL")
+            if not (record or setup or durable):  # the usual step: one statement, atomic by itself
+                db.execute(_INSERT_COMMIT, ((self._held[run_id] << 32) + seq, body, None))
+                return
+            with transaction(db, durable=durable):
+                number = self._list(db, record, seq) if record else self._held[run_id]
+                db.execute(_INSERT_COMMIT, ((number << 32) + seq, body, setup and setup[0]))
+                if setup:
+                    db.execute(_INSERT_SETUP, setup)
             self._held[run_id] = number
+            if record and record.outcome != "running":
+                self._let_go.add(run_id)
 
-        await self.database.run(write)
+        try:
+            await self.database.run(write)
+        except (sqlite3.IntegrityError, KeyError):
+            raise RunBusy(f"Another process has taken over run {run_id}.") from None
 
-    def _list(self, db: sqlite3.Connection, record: RunRecord, first: int) -> int:
-        if first == 0:
-            row = (*msgspec.structs.astuple(record), self._me().name)
-            number = db.execute(_INSERT_RUN, row).lastrowid
+    def _list(self, db: sqlite3.Connection, record: RunRecord, seq: int) -> int:
+        holder = self._me().name if record.outcome == "running" else None
+        if seq == 0:
+            number = db.execute(_INSERT_RUN, (*msgspec.structs.astuple(record), holder)).lastrowid
             assert number
             return number
         changes = [getattr(record, name) for name in _CHANGING]
-        db.execute(_UPDATE_RUN, (*changes, self._held[record.id]))
+        db.execute(_UPDATE_RUN, (*changes, holder, self._held[record.id]))
         return self._held[record.id]
 
     async def claim(self, run_id: str) -> bool:
@@ -109,16 +107,15 @@ class SQLiteJournal:
         return await self.database.run(take)
 
     async def release(self, run_id: str) -> None:
-        def give_up(db: sqlite3.Connection) -> None:
-            db.execute("UPDATE runs SET holder = NULL WHERE number = ?", [self._held[run_id]])
-
         try:
-            if run_id in self._held:
+            if run_id in self._held and run_id not in self._let_go:
                 # If the store has failed, the claim lapses when this process ends.
                 with contextlib.suppress(StoreError):
-                    await self.database.run(give_up)
+                    sql = "UPDATE runs SET holder = NULL WHERE id = ? AND holder = ?"
+                    await self._query(sql, run_id, self._me().name)
         finally:
             self._held.pop(run_id, None)
+            self._let_go.discard(run_id)
 
     async def ask_to_cancel(self, run_id: str) -> None:
         await self._query("UPDATE runs SET cancel = 1 WHERE id = ?", run_id)
@@ -162,9 +159,9 @@ class SQLiteJournal:
                         if self._is_held(run_id, holder):
                             raise RunBusy(f"Run {run_id} is in progress: cancel it, then delete.")
                         keys = number << 32, (number + 1) << 32
-                        db.execute("DELETE FROM events WHERE key >= ? AND key < ?", keys)
+                        db.execute("DELETE FROM commits WHERE key >= ? AND key < ?", keys)
                         db.execute("DELETE FROM runs WHERE number = ?", [number])
-                used = "SELECT setup FROM events WHERE setup IS NOT NULL"
+                used = "SELECT setup FROM commits WHERE setup IS NOT NULL"
                 db.execute(f"DELETE FROM setups WHERE digest NOT IN ({used})")
 
         if run_ids:

@@ -243,13 +243,14 @@ class _ChatReader(Reader):
             return None
         think, text = split_thinking("".join(self._text))
         calls = tuple(Call(c.name, {}, c.id, "".join(c.arguments)) for c in self._calls)
-        fields = {
-            name: parts if name == "reasoning_details" else "".join(parts)
-            for name, parts in self._reasoning.items()
-        }
-        extras = [call.extra for call in self._calls]
-        state = {"fields": fields, "think": think, "calls": extras if any(extras) else None}
-        state = {name: part for name, part in state.items() if part}
+        state: Json = {"think": think} if think else {}
+        if self._reasoning:
+            state["fields"] = {
+                name: parts if name == "reasoning_details" else "".join(parts)
+                for name, parts in self._reasoning.items()
+            }
+        if any(extras := [call.extra for call in self._calls]):
+            state["calls"] = extras
         reasoning = Reasoning(self._origin, state) if state else None
         return Reply(text, calls, self._finish, _usage(self._usage), reasoning)
 

@@ -23,7 +23,7 @@ from plainloop.text import head, measure
 from plainloop.threads import in_thread, resolved
 from plainloop.tools.builtin import ManagedTool
 from plainloop.tools.render import render
-from plainloop.tools.tool import Context, Tool
+from plainloop.tools.tool import Context, TimedOut, Tool
 
 log = logging.getLogger("plainloop")
 
@@ -91,7 +91,7 @@ async def _perform(run: Run, job: Job) -> None:
         await run.commit(durable=writes)
 
         value, error = await _attempt(run, job)
-        timed_out = isinstance(error, _TimedOut)
+        timed_out = isinstance(error, TimedOut)
         again = error and (
             _is_transient(error, tool) or (timed_out and tool.effect == "repeatable")
         )
@@ -107,15 +107,12 @@ async def _perform(run: Run, job: Job) -> None:
         run.record(run.state.question(job.progress, "in_doubt", why, tool.definition))
         return
     result = _failure(job, error) if error else await _success(job, value)
-    await finish(run, result.replace(untrusted=tool.untrusted, seconds=time.perf_counter() - start))
+    seconds = round(time.perf_counter() - start, 6)
+    await finish(run, result.replace(untrusted=tool.untrusted, seconds=seconds))
     if writes:
         await run.commit()
     if isinstance(error, Stop):
         raise error
-
-
-class _TimedOut(ToolError):
-    pass
 
 
 async def _attempt(run: Run, job: Job) -> tuple[Any, BaseException | None]:
@@ -123,16 +120,12 @@ async def _attempt(run: Run, job: Job) -> tuple[Any, BaseException | None]:
         key = _digest(f"{run.state.id}/{job.call.id}")
         return msgspec.structs.replace(run.context, idempotency_key=key)
 
-    deadline = asyncio.timeout(job.tool.timeout)
     try:
-        async with deadline:
-            return await job.tool.invoke(job.arguments, context), None
+        return await job.tool.invoke(job.arguments, context), None
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         task = asyncio.current_task()
         if task and task.cancelling():  # the run itself is being cancelled, or is out of time
             raise asyncio.CancelledError from error
-        if deadline.expired():
-            return None, _TimedOut(f"The call timed out after {job.tool.timeout:g} seconds.")
         return None, error
 
 

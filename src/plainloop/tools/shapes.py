@@ -95,7 +95,7 @@ def _finite(value: Any) -> Any:
     """The text "nan" would slip past every "amount > 100"."""
     if isinstance(value, float) and not math.isfinite(value):
         raise ValueError("Expected a finite number")
-    if isinstance(value, list | dict):
+    if isinstance(value, (list, dict)):
         for item in value.values() if isinstance(value, dict) else value:
             _finite(item)
     return value

@@ -1,5 +1,6 @@
 """A tool: a callable, what the model is told about it, and the marks that say how it may run."""
 
+import asyncio
 import copy
 import hashlib
 import inspect
@@ -10,16 +11,20 @@ from typing import Any, Protocol, Self, TypedDict, Unpack, overload, runtime_che
 
 import msgspec
 
-from plainloop.errors import SetupError
+from plainloop.errors import SetupError, ToolError
 from plainloop.events import Effect
 from plainloop.messages import Json
-from plainloop.threads import in_thread, resolved
+from plainloop.threads import BlockingCall, resolved
 from plainloop.tools import shapes, signature
 from plainloop.tools.signature import Context
 
-__all__ = ["Context", "Marks", "Tool", "ToolSource", "tool"]
+__all__ = ["Context", "Marks", "TimedOut", "Tool", "ToolSource", "tool"]
 
 ApprovalRule = Callable[[dict[str, Any], Context], Awaitable[bool] | bool]
+
+
+class TimedOut(ToolError):
+    pass
 
 
 class Marks(TypedDict, total=False):
@@ -120,11 +125,30 @@ class Tool:
         return values
 
     async def invoke(self, arguments: dict[str, Any], context: Callable[[], Context]) -> Any:
-        named = arguments | {name: context() for name in self._context_names}
-        positional = [named.pop(name) for name in self._positional_names if name in named]
+        """One attempt. Raises TimedOut past the tool's timeout."""
+        if self._context_names:
+            arguments = arguments | dict.fromkeys(self._context_names, context())
+        positional = []
+        if self._positional_names:
+            arguments = dict(arguments)
+            positional = [
+                arguments.pop(name) for name in self._positional_names if name in arguments
+            ]
+
         if self._is_async:
-            return await self.fn(*positional, **named)
-        return await resolved(await in_thread(self.fn, *positional, **named))
+            pending = self.fn(*positional, **arguments)
+        else:
+            call = BlockingCall(self.fn, positional, arguments)
+            if call.was_quick and not (call.error or hasattr(call.value, "__await__")):
+                return call.value
+            pending = call.result()
+        try:
+            async with asyncio.timeout(self.timeout) as deadline:
+                return await resolved(await pending)  # a decorator may hide an async function
+        except Exception:
+            if deadline.expired():
+                raise TimedOut(f"The call timed out after {self.timeout:g} seconds.") from None
+            raise
 
     def _with(self, **changes: Any) -> Self:
         changed = copy.copy(self)

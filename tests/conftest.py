@@ -1,0 +1,73 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+from provider import Provider
+
+from plainloop import Agent, tool
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test has its own working directory, and none of the developer's keys or settings."""
+    monkeypatch.chdir(tmp_path)
+    for name in list(os.environ):
+        if name.startswith("PLAINLOOP_") or name.endswith("_API_KEY"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def provider():
+    server = Provider()
+    yield server
+    server.close()
+    assert not server.complaints
+
+
+@pytest.fixture(params=["run", "stream"])
+def go(request):
+    """Runs an agent, once without streaming and once with."""
+
+    def run(agent, goal="Refund order A.", **options):
+        if request.param == "run":
+            return agent.run(goal, **options)
+        return list(agent.stream(goal, **options))[-1].result
+
+    return run
+
+
+class Shop:
+    """Tools that note what they really did."""
+
+    def __init__(self, provider):
+        self.provider, self.lookups, self.refunds = provider, [], []
+
+    @tool(read_only=True)
+    def lookup(self, order_id: str) -> dict:
+        """Look up an order."""
+        self.lookups.append(order_id)
+        return {"order_id": order_id, "amount": 149}
+
+    def refund(self, order_id: str, amount: int) -> str:
+        """Refund an order."""
+        self.refunds.append((order_id, amount))
+        return f"refunded {amount}"
+
+    def agent(self, *more, refund=None, **options):
+        """`refund` holds the marks for that tool."""
+        tools = [self.lookup, tool(self.refund, **refund or {}), *more]
+        return Agent(options.pop("model", None) or self.provider.model(), tools=tools, **options)
+
+
+@pytest.fixture
+def shop(provider):
+    return Shop(provider)
