@@ -1,5 +1,8 @@
 """plainloop runs LLM agents. To see how, read events.py, state.py and loop.py."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from plainloop.agent import Agent
 from plainloop.context import Instructions
 from plainloop.errors import (
@@ -21,7 +24,22 @@ from plainloop.protocol import ChatModel, Reply, Request
 from plainloop.result import Action, Pending, Result
 from plainloop.tools.tool import Context, Tool, tool
 
+if TYPE_CHECKING:
+    from plainloop.mcp import MCP
+    from plainloop.memory import Fact, Memory
+
+# Imported on first use, so that a program pays only for the parts that it has.
+_LAZY = {"MCP": "mcp", "Fact": "memory", "Memory": "memory"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'plainloop' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"plainloop.{_LAZY[name]}"), name)
+
+
 __all__ = [
+    "MCP",
     "Action",
     "Agent",
     "Call",
@@ -29,10 +47,12 @@ __all__ = [
     "ChatModel",
     "Context",
     "Event",
+    "Fact",
     "Goal",
     "Instructions",
     "Journal",
     "Media",
+    "Memory",
     "Message",
     "Model",
     "ModelError",

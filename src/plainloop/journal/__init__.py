@@ -29,6 +29,7 @@ class RunRecord(Value, frozen=True, omit_defaults=False):
     seconds: float
     started: float  # seconds since 1970
     updated: float
+    parent: str | None = None  # the run that it works for
 
 
 class Filters(TypedDict, total=False):

@@ -8,11 +8,12 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
 from plainloop.errors import StoreError
+from plainloop.journal.schema import MIGRATIONS
 
 T = TypeVar("T")
 
@@ -24,10 +25,8 @@ _opening = threading.Lock()
 
 
 class Database:
-    def __init__(self, path: str, migrations: Sequence[str]) -> None:
-        """`migrations[n]` is the SQL that takes a file from format n to format n + 1."""
+    def __init__(self, path: str) -> None:
         self.file = None if path == ":memory:" else Path(os.path.abspath(os.path.expanduser(path)))
-        self._migrations = migrations
         self._connection: sqlite3.Connection | None = None
         self._lock = threading.Lock()
         _databases.add(self)
@@ -102,7 +101,7 @@ class Database:
         )
         try:
             # The format is checked before anything is set, so that a refused file is untouched.
-            outdated = self._format(connection) < len(self._migrations)
+            outdated = self._format(connection) < len(MIGRATIONS)
             connection.execute("PRAGMA journal_mode = WAL")
             connection.executescript("PRAGMA synchronous = NORMAL; PRAGMA fullfsync = ON")
             if outdated:
@@ -119,7 +118,7 @@ class Database:
         ).fetchone()
         if application != APPLICATION_ID and (application or version or tables):
             raise self._not_a_store()
-        if version > len(self._migrations):
+        if version > len(MIGRATIONS):
             raise StoreError(
                 f"{self.file} is from a newer plainloop (format {version}): upgrade plainloop."
             )
@@ -127,11 +126,11 @@ class Database:
 
     def _migrate(self, connection: sqlite3.Connection) -> None:
         with transaction(connection):
-            for script in self._migrations[self._format(connection) :]:
+            for script in MIGRATIONS[self._format(connection) :]:
                 for statement in script.split(";"):
                     connection.execute(statement)
             connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-            connection.execute(f"PRAGMA user_version = {len(self._migrations)}")
+            connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
 
     def _not_a_store(self) -> StoreError:
         return StoreError(f"{self.file} is not a plainloop store: give store= another path.")

@@ -16,24 +16,6 @@ from plainloop.journal import Filters, RunRecord, codec
 from plainloop.journal.database import Database, transaction
 from plainloop.journal.presence import Presence
 
-# A row of `commits` holds the events of one append. Its key is the run's number times 2**32, plus
-# the first seq. So the primary key refuses a seq that is taken, and a step writes to no index.
-MIGRATIONS = [
-    """
-    CREATE TABLE runs (
-        number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, agent TEXT NOT NULL,
-        user TEXT, thread TEXT, turn INTEGER NOT NULL, goal TEXT NOT NULL, outcome TEXT NOT NULL,
-        reason TEXT, steps INTEGER NOT NULL, tokens INTEGER NOT NULL, cost_cents REAL,
-        seconds REAL NOT NULL, started REAL NOT NULL, updated REAL NOT NULL,
-        holder TEXT, cancel INTEGER NOT NULL DEFAULT 0
-    );
-    CREATE UNIQUE INDEX runs_by_thread ON runs (thread, quote(user), turn) WHERE thread IS NOT NULL;
-    CREATE INDEX runs_by_user ON runs (user) WHERE user IS NOT NULL;
-    CREATE TABLE commits (key INTEGER PRIMARY KEY, events TEXT NOT NULL, setup TEXT);
-    CREATE TABLE setups (digest TEXT PRIMARY KEY, body TEXT NOT NULL)
-    """,
-]
-
 _FIELDS = RunRecord.__struct_fields__
 _COLUMNS = ", ".join(_FIELDS)
 _CHANGING = ("outcome", "reason", "steps", "tokens", "cost_cents", "seconds", "updated")
@@ -51,7 +33,7 @@ _READ = """
 
 class SQLiteJournal:
     def __init__(self, path: str) -> None:
-        self.database = Database(path, MIGRATIONS)
+        self.database = Database(path)
         self._presence: Presence | None = None
         self._held: dict[str, int] = {}  # run id to number
         self._let_go: set[str] = set()  # those that the store already shows as free
