@@ -2,11 +2,16 @@
 
 from typing import Literal, NamedTuple
 
+from plainloop.errors import SetupError
+
 
 class Provider(NamedTuple):
     base_url: str = ""
     key_variables: tuple[str, ...] = ()  # none: it needs no key
     wire: Literal["chat"] = "chat"
+    key_header: str = "Authorization"
+    url_variable: str = ""
+    root: str = ""
     other_hosts: tuple[str, ...] = ()  # its own too, so the key in the environment may go there
     cap: str = "max_tokens"  # the name under which it obeys the output cap
     price_list: str = ""  # its id in genai-prices
@@ -46,3 +51,17 @@ PROVIDERS = {
         "http://localhost:11434/v1", free=True, context_window=4096, tool_choice=False
     ),
 }
+
+
+def split_name(name: str, base_url: str | None) -> tuple[Provider, str]:
+    """The provider that a model string names, and the model's name there."""
+    prefix, colon, model = name.strip().partition(":")
+    provider = PROVIDERS.get(prefix.lower()) if colon else None
+    if provider and model:
+        return provider, model
+    if base_url and prefix and not provider:
+        return COMPATIBLE, name.strip()
+    raise SetupError(
+        f'There is no model {name!r}: write "provider:model" with one of '
+        f'{", ".join(PROVIDERS)}, or "local", or pass base_url=.'
+    )
