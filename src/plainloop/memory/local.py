@@ -1,0 +1,93 @@
+"""`embed="local"`: a multilingual embedder and a reranker, run in this process by ONNX Runtime."""
+
+import functools
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+from plainloop.errors import SetupError, missing_extra
+
+EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+RERANKER = "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1"
+RERANK_TOKENS = 1000  # the time that reranking takes is in proportion to these
+START, END, UNKNOWN = 0, 2, 3
+
+_loading = threading.Lock()
+
+
+def embed(texts: list[str]) -> list[Any]:
+    model = _model(EMBEDDER)
+    return [model.run([START, *model.tokens(text)[:254], END]) for text in texts]
+
+
+def rerank(query: str, texts: list[str]) -> list[float]:
+    """How well the first of the texts answer the query, for as many as there is time for."""
+    model, scores, spent = _model(RERANKER), [], 0
+    asked = model.tokens(query)[:64]
+    for text in texts:
+        pair = [START, *asked, END, END, *model.tokens(text)[:128], END]
+        if (spent := spent + len(pair)) > RERANK_TOKENS:
+            break
+        scores.append(float(model.run(pair)[0]))
+    return scores
+
+
+class _Model:
+    def __init__(self, repo: str) -> None:
+        import onnxruntime
+        import sentencepiece
+
+        folder = _prepare(repo)
+        self._tokenizer = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
+        options = onnxruntime.SessionOptions()
+        # Texts this short gain little from more threads, and lose much on a busy machine.
+        options.intra_op_num_threads = 1
+        onnxruntime.disable_telemetry_events()
+        self._session = onnxruntime.InferenceSession(
+            folder / "model.onnx", options, ["CPUExecutionProvider"]
+        )
+
+    def tokens(self, text: str) -> list[int]:
+        # XLM-R numbers its vocabulary one higher than SentencePiece does.
+        return [piece + 1 if piece else UNKNOWN for piece in self._tokenizer.encode(text[:4000])]
+
+    def run(self, tokens: list[int]) -> Any:
+        """One text at a time, since in 8 bits a batch's texts would affect each other's results."""
+        return self._session.run(None, {"tokens": [tokens]})[0][0]
+
+
+_load = functools.cache(_Model)
+
+
+def _model(repo: str) -> _Model:
+    with _loading:
+        try:
+            return _load(repo)
+        except ImportError as error:
+            raise missing_extra("local", 'embed="local"') from error
+        except OSError as error:
+            raise SetupError(
+                f"The model {repo} cannot be stored or read ({error}); free some disk space, "
+                "check the permissions, or set HF_HOME to another folder."
+            ) from error
+
+
+def _prepare(repo: str) -> Path:
+    """The folder of the converted model. Once it is there, no start needs the network."""
+    import huggingface_hub as hub
+    from filelock import FileLock
+
+    folder = hub.cached_assets_path("plainloop", "memory", repo)
+    if (folder / "model.onnx").exists():
+        return folder
+    from plainloop.memory.convert import FILES, convert
+    from plainloop.models.weights import _download
+
+    with FileLock(folder / "lock"):
+        if not (folder / "model.onnx").exists():  # another process may have got there first
+            tokenizer = _download(repo, ["sentencepiece.bpe.model", *FILES])
+            (folder / "tokenizer.model").write_bytes(tokenizer.read_bytes())
+            convert(tokenizer.parent, folder / "model.partial")
+            os.replace(folder / "model.partial", folder / "model.onnx")
+    return folder

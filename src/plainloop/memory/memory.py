@@ -1,0 +1,258 @@
+"""`Memory`: facts that outlast a run, found again by their words and their meaning."""
+
+import hashlib
+import logging
+import os
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
+
+from plainloop.errors import SetupError, StoreError
+from plainloop.memory.embedders import Embedder
+from plainloop.memory.index import Index
+from plainloop.memory.store import Fact, Row, open_store
+from plainloop.memory.words import fold, telling_terms, terms
+from plainloop.models.model import Model
+from plainloop.redaction import describe
+from plainloop.text import encodable, measure
+from plainloop.threads import blocking, in_thread
+
+MAX_CHARACTERS = 100_000  # of a fact; and of a query, the part that is read
+MAX_NAME = 500
+BATCH = 250
+CANDIDATES = 100  # by words, and as many by vectors
+MAX_RELEVANT = 10
+USERS_HELD = 256
+FUSED_WEIGHT = 1.0  # of the first ranking, beside the reranker's score
+
+log = logging.getLogger("plainloop.memory")
+
+
+class Memory:
+    """Facts by user. Cheap to build, and safe to share between threads and processes.
+
+    Args:
+        store: A SQLite path, ":memory:", a postgresql:// URL, or a Qdrant address or client.
+        embed: "local", an embedding model, or a function from texts to vectors. With none, recall
+            is by words alone.
+        max_tokens: The most that recalled facts may add to a prompt.
+    """
+
+    def __init__(
+        self,
+        store: str | os.PathLike[str] | Any = None,
+        *,
+        embed: str | Model | Callable[[list[str]], Any] | None = None,
+        max_tokens: int = 500,
+    ) -> None:
+        self.max_tokens = _count("max_tokens", max_tokens)
+        self._store = open_store(store)
+        self._embedder = None if embed is None else Embedder(embed)
+        self._indexes: dict[str, Index] = {}  # the last used is last
+        self._lock = threading.Lock()
+
+    async def aremember(
+        self,
+        text_or_texts: str | Iterable[str],
+        *,
+        user: str | None = None,
+        key: str | None = None,
+        source: str | None = None,
+    ) -> list[Fact]:
+        """Store facts. A repeat is stored once, and a fact replaces the one that has its key."""
+        owner, key, source = _name("user", user), _name("key", key), _name("source", source)
+        rows = await in_thread(_rows, text_or_texts, key or None, source or None)
+        stored: dict[str, Row] = {}
+        for start in range(0, len(rows), BATCH):
+            batch = await self._store.put(owner, rows[start : start + BATCH])
+            stored.update((row.digest, row) for row in batch)
+        if embedder := self._embedder:  # only now, so that its failure loses nothing
+            new = [row for row in stored.values() if row.embedder != (embedder.name or None)]
+            try:
+                await self._embed(embedder, owner, new)
+            except Exception as error:
+                _go_on_by_words(error)
+        return [stored.get(row.digest, row).fact() for row in rows]
+
+    async def arecall(self, query: str, top_k: int = 3, *, user: str | None = None) -> list[Fact]:
+        """The user's facts that best match the query, best first."""
+        return await self._search(query, _count("top_k", top_k), user, only_relevant=False)
+
+    async def arelevant(self, query: str, *, user: str | None = None) -> list[Fact]:
+        """What should enter a prompt: only facts that bear on the query, within `max_tokens`."""
+        chosen, room = [], self.max_tokens
+        for fact in await self._search(query, MAX_RELEVANT, user, only_relevant=True):
+            if (size := measure(f"- {fact.text}\n").tokens) <= room:
+                chosen.append(fact)
+                room -= size
+        return chosen
+
+    async def aforget(self, fact_id: str | None = None, *, user: str | None = None) -> int:
+        """Delete one fact, or all of a user's, for good. Returns how many there were."""
+        if fact_id is None and user is None:
+            raise SetupError("Say what to forget, with a fact's id or user=.")
+        owner, fact_id = _name("user", user) or None, _name("fact_id", fact_id) or None
+        count = await self._store.remove(owner, fact_id)
+        if owner and not fact_id:
+            with self._lock:
+                self._indexes.pop(owner, None)
+        return count
+
+    async def afacts(self, *, user: str | None = None, limit: int | None = None) -> list[Fact]:
+        """The user's facts, newest first."""
+        limit = None if limit is None else _count("limit", limit)
+        rows = (await self._store.changes(_name("user", user), None)).rows
+        return [row.fact() for row in sorted(rows, key=lambda row: -row.created)[:limit]]
+
+    async def ausers(self) -> list[str]:
+        """The named users who have facts."""
+        return await self._store.users(2**31 - 1)
+
+    async def ahas_users(self) -> bool:
+        """Whether any named user has a fact."""
+        return bool(await self._store.users(1))
+
+    async def aclose(self) -> None:
+        """Release connections. The memory opens again if it is used."""
+        with self._lock:
+            self._indexes.clear()
+        await self._store.aclose()
+
+    remember = blocking(aremember)
+    recall = blocking(arecall)
+    relevant = blocking(arelevant)
+    forget = blocking(aforget)
+    facts = blocking(afacts)
+    users = blocking(ausers)
+    has_users = blocking(ahas_users)
+    close = blocking(aclose)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    async def _search(
+        self, query: str, count: int, user: str | None, *, only_relevant: bool
+    ) -> list[Fact]:
+        if not isinstance(query, str):
+            raise SetupError(f"A query must be a string, not {type(query).__name__}.")
+        query, owner = encodable(query[:MAX_CHARACTERS]).strip(), _name("user", user)
+        index, limit = await self._index(owner), max(count, CANDIDATES)
+        if not (query and count and len(index)):
+            return []
+        similar: dict[str, float] = {}
+        bar, rerank = 1.0, None
+        if embedder := self._embedder:
+            try:
+                name, [vector] = await embedder.embed([query])
+                similar = await self._nearest(embedder, owner, name, vector, limit)
+                bar = await embedder.bar(name, vector) if only_relevant else bar
+                rerank = embedder.rerank
+            except Exception as error:
+                _go_on_by_words(error)
+
+        def choose() -> list[Fact]:
+            ranked = index.rank(query, similar, limit)
+            if only_relevant:
+                telling = telling_terms(query)
+                ranked = [
+                    (score, row)
+                    for score, row in ranked[: 5 * count]
+                    if similar.get(row.id, -1) > bar or not telling.isdisjoint(terms(row.text))
+                ]
+            if rerank and len(ranked) > 1:
+                second = rerank(query, [row.text for _, row in ranked])
+                for place, opinion in enumerate(second):
+                    score, row = ranked[place]
+                    ranked[place] = score + (opinion - min(second)) / FUSED_WEIGHT, row
+                ranked.sort(key=lambda pair: -pair[0])
+            return [row.fact(score) for score, row in ranked[:count]]
+
+        return await in_thread(choose)
+
+    async def _index(self, owner: str) -> Index:
+        """The owner's index, with all that any process has stored until now."""
+        with self._lock:
+            index = self._indexes.pop(owner, None)
+            index = self._indexes[owner] = Index() if index is None else index
+            if len(self._indexes) > USERS_HELD:
+                del self._indexes[next(iter(self._indexes))]
+        while True:
+            since = index.cursor
+            changes = await self._store.changes(owner, since)
+            if (since and changes.cursor == since) or await in_thread(index.apply, since, changes):
+                return index
+
+    async def _nearest(
+        self, embedder: Embedder, owner: str, name: str, vector: bytes, limit: int
+    ) -> dict[str, float]:
+        index = await self._index(owner)
+        behind = await in_thread(index.not_embedded_by, name)
+        if behind and index.catching_up.acquire(blocking=False):
+            try:
+                await self._embed(embedder, owner, behind, show=True)
+            except Exception as error:
+                _go_on_by_words(error)
+            finally:
+                index.catching_up.release()
+            index = await self._index(owner)
+        found = await self._store.nearest(owner, name, vector, limit)
+        return await in_thread(index.nearest, name, vector, limit) if found is None else found
+
+    async def _embed(
+        self, embedder: Embedder, owner: str, rows: Sequence[Row], *, show: bool = False
+    ) -> None:
+        """Each batch is stored as it is done, so an interruption loses no work."""
+        shown = time.monotonic()
+        for start in range(0, len(rows), BATCH):
+            batch = rows[start : start + BATCH]
+            name, vectors = await embedder.embed([row.text for row in batch])
+            await self._store.attach(owner, name, {r.id: vectors[n] for n, r in enumerate(batch)})
+            done = start + len(batch)
+            if show and (not start or done == len(rows) or time.monotonic() > shown + 2):
+                print(f"Re-embedding facts: {done}/{len(rows)}", file=sys.stderr)
+                shown = time.monotonic()
+
+
+def _go_on_by_words(error: Exception) -> None:
+    if isinstance(error, SetupError | StoreError):
+        raise error
+    log.warning("The embedder failed, so words stand in until it works. %s", describe(error))
+
+
+def _rows(given: str | Iterable[str], key: str | None, source: str | None) -> list[Row]:
+    if isinstance(given, str) and not given.strip():
+        raise SetupError("There is nothing to remember: give the text of a fact.")
+    several = isinstance(given, Iterable) and not isinstance(given, str | dict)
+    rows: dict[str, Row] = {}
+    for text in given if several else [given]:
+        if not isinstance(text, str) or len(text) > MAX_CHARACTERS:
+            raise SetupError(f"A fact must be a string of at most {MAX_CHARACTERS:,} characters.")
+        if text := encodable(text).replace("\0", " ").lstrip("\ufeff").strip():
+            digest = hashlib.sha256(fold(text).rstrip(".。! ").encode()).hexdigest()[:32]
+            rows[digest] = Row(uuid.uuid4().hex[:16], digest, text, key, source, time.time())
+    if key and len(rows) > 1:
+        raise SetupError("A key names one fact: remember each text under its own key.")
+    return list(rows.values())
+
+
+def _name(what: str, value: str | None) -> str:
+    """An empty name is refused, since it would stand for no user, or for any fact."""
+    if value is None:
+        return ""
+    if not isinstance(value, str) or not 0 < len(value) <= MAX_NAME:
+        raise SetupError(f"{what} must be a string of 1 to {MAX_NAME} characters, or None.")
+    if "\0" in value or encodable(value) != value:
+        raise SetupError(f"{what} holds a character that cannot be stored: remove it.")
+    return value
+
+
+def _count(what: str, value: int) -> int:
+    if not isinstance(value, int) or value < 0:
+        raise SetupError(f"{what} must be a whole number, 0 or more.")
+    return value
