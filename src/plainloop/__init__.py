@@ -25,11 +25,12 @@ from plainloop.result import Action, Pending, Result
 from plainloop.tools.tool import Context, Tool, tool
 
 if TYPE_CHECKING:
+    from plainloop.flows import Flow, Node
     from plainloop.mcp import MCP
     from plainloop.memory import Fact, Memory
 
 # Imported on first use, so that a program pays only for the parts that it has.
-_LAZY = {"MCP": "mcp", "Fact": "memory", "Memory": "memory"}
+_LAZY = {"MCP": "mcp", "Flow": "flows", "Node": "flows", "Fact": "memory", "Memory": "memory"}
 
 
 def __getattr__(name: str) -> Any:
@@ -48,6 +49,7 @@ __all__ = [
     "Context",
     "Event",
     "Fact",
+    "Flow",
     "Goal",
     "Instructions",
     "Journal",
@@ -57,6 +59,7 @@ __all__ = [
     "Model",
     "ModelError",
     "ModelInfo",
+    "Node",
     "Pending",
     "PlainloopError",
     "Rate",

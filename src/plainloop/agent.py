@@ -2,41 +2,43 @@
 
 import asyncio
 import contextlib
-import functools
+import copy
 import os
 import time
 from collections.abc import (
     AsyncGenerator,
     Awaitable,
     Callable,
-    Coroutine,
     Generator,
     Iterable,
     Mapping,
 )
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
-from plainloop import decisions, lifecycle
-from plainloop.budget import Limits, require_price, with_limits
+from plainloop import lifecycle, resuming, starting, wiring
+from plainloop.budget import Limits, with_limits
 from plainloop.context import Instructions
-from plainloop.conversation import Conversation
-from plainloop.decisions import Approvals, Decisions, Denials
-from plainloop.errors import RunBusy, SetupError, Stop, UnknownRun
-from plainloop.events import Budget, Configured, Ended, Event, Goal, Resumed, Started
+from plainloop.decisions import Approvals, Denials
+from plainloop.effects import Effects
+from plainloop.errors import SetupError
+from plainloop.events import Budget, Ended, Event
+from plainloop.extension import Extension
 from plainloop.feed import Feed
-from plainloop.history import Content, holds_untrusted, read_content, read_history
+from plainloop.history import Content
 from plainloop.journal import Filters, RunRecord, Store, open_journal
 from plainloop.kit import Kit
+from plainloop.loop import ask_model
 from plainloop.models.model import Model
 from plainloop.output import Output
+from plainloop.planning import Planning
 from plainloop.protocol import ChatModel
+from plainloop.remembering import Remembering
 from plainloop.result import Result
-from plainloop.run import Guard, OnEvent, Run, screen
+from plainloop.run import Guard, OnEvent, Run
 from plainloop.state import State
-from plainloop.threads import block_on, block_on_each, resolved
+from plainloop.threads import block_on_each, blocking, in_thread, resolved
 from plainloop.tools.tool import Context, Tool, ToolSource, tool
 
-P = ParamSpec("P")
 T = TypeVar("T")
 Tools = Iterable[Callable[..., Any] | ToolSource]
 PerRun = Callable[[Context], Awaitable[T] | T]
@@ -58,18 +60,10 @@ class ResumeOptions(Limits, total=False):
     deps: Any
 
 
-def blocking(
-    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
-) -> Callable[Concatenate[Any, P], T]:
-    @functools.wraps(method, assigned=["__doc__", "__module__"])
-    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return block_on(method(self, *args, **kwargs))
-
-    return call
-
-
 class Agent:
     """A model, its tools and its limits. Cheap to build, and safe to share between threads."""
+
+    needs_model = True
 
     def __init__(
         self,
@@ -80,10 +74,12 @@ class Agent:
         instructions: str | Instructions | PerRun[str | Instructions] = "",
         tools: Tools | PerRun[Tools] = (),
         output: Any = None,
+        memory: Any = None,
         store: Store = None,
         deps: Any = None,
         guard: Guard | None = None,
         on_event: OnEvent | None = None,
+        plan: bool = False,
         parallel: bool = True,
         approve_writes: bool = False,
         **budget: Unpack[Limits],
@@ -100,14 +96,17 @@ class Agent:
         self.journal = open_journal(store)
         self.deps, self.guard, self.on_event = deps, guard, on_event
         self.parallel, self.approve_writes = parallel, approve_writes
-        self.budget = with_limits(Budget(), budget)
+        self.limits, self.budget = budget, with_limits(Budget(), budget)
+        self.memory, self.effects = memory, Effects()
+        self._extensions: list[Extension] = [Planning()] if plan else []
+        self._extensions += [] if memory is None else [Remembering(memory)]
 
         # What does not vary by run is built now, so that a mistake in it shows at once.
         listed = [] if callable(self.tools) else self.tools
         fixed = [each for each in listed if isinstance(each, Tool)]
         kit = self._kit("" if callable(instructions) else instructions, fixed)
         varies = callable(instructions) or callable(tools) or len(fixed) < len(listed)
-        self._fixed_kit = None if varies else kit
+        self.fixed_kit = None if varies else kit
 
     async def arun(self, goal: Content, **options: Unpack[RunOptions]) -> Result:
         """Work on a goal until it is done, needs a person, or reaches a limit.
@@ -120,7 +119,7 @@ class Agent:
             deps: What tools get as `Context.deps`. It is never stored.
             max_steps, max_cost_cents, max_tokens, max_seconds: In place of the agent's own.
         """
-        return await self._start(goal, None, **options)
+        return await self._start(goal, None, options)
 
     async def aresume(self, run_id: str, **options: Unpack[ResumeOptions]) -> Result:
         """Go on with a run that is pending, escalated or crashed.
@@ -134,27 +133,39 @@ class Agent:
             deps: As for `run`.
             max_steps, max_cost_cents, max_tokens, max_seconds: New totals for the run.
         """
-        return await self._resume(run_id, None, **options)
+        return await self._resume(run_id, None, options)
 
     def astream(self, goal: Content, **options: Unpack[RunOptions]) -> AsyncGenerator[Event, None]:
         """`run`, as its events and TextDeltas. The last event has the `result`."""
-        return _each(_batches(lambda feed: self._start(goal, feed, **options)))
+        return _each(_batches(lambda feed: self._start(goal, feed, options)))
 
     def stream(self, goal: Content, **options: Unpack[RunOptions]) -> Generator[Event, None, None]:
         """`run`, as its events and TextDeltas. The last event has the `result`."""
-        return block_on_each(_batches(lambda feed: self._start(goal, feed, **options)))
+        return block_on_each(_batches(lambda feed: self._start(goal, feed, options)))
 
     def astream_resume(
         self, run_id: str, **options: Unpack[ResumeOptions]
     ) -> AsyncGenerator[Event, None]:
         """`resume`, as a stream."""
-        return _each(_batches(lambda feed: self._resume(run_id, feed, **options)))
+        return _each(_batches(lambda feed: self._resume(run_id, feed, options)))
 
     def stream_resume(
         self, run_id: str, **options: Unpack[ResumeOptions]
     ) -> Generator[Event, None, None]:
         """`resume`, as a stream."""
-        return block_on_each(_batches(lambda feed: self._resume(run_id, feed, **options)))
+        return block_on_each(_batches(lambda feed: self._resume(run_id, feed, options)))
+
+    async def asubmit(self, goal: Content, **options: Unpack[RunOptions]) -> str:
+        """Record a run for `plainloop worker` to do, and return its id."""
+        return await starting.submit(self, goal, **options)
+
+    def afollow(self, run_id: str, *, start: int = 0) -> AsyncGenerator[Event, None]:
+        """The events of a run in any process, from `seq == start`. The last has the `result`."""
+        return _each(self._follow(run_id, start))
+
+    def follow(self, run_id: str, *, start: int = 0) -> Generator[Event, None, None]:
+        """The events of a run in any process, from `seq == start`. The last has the `result`."""
+        return block_on_each(self._follow(run_id, start))
 
     async def aresult(self, run_id: str, *, wait: float = 0) -> Result:
         """A run's result, after waiting up to `wait` seconds while it is running."""
@@ -178,26 +189,30 @@ class Agent:
         await self.journal.ask_to_cancel(run_id)
         async with lifecycle.claimed(self.journal, run_id, wait=10) as state:
             if not state.ended or state.ended.outcome == "pending":
-                await lifecycle.end_from_outside(self._idle_run(state), lifecycle.CANCELLED)
+                await lifecycle.end_from_outside(state, wiring.idle(self), lifecycle.CANCELLED)
         return self._result(state)
 
     async def adelete(self, **filters: Unpack[Filters]) -> int:
-        """Remove for good the runs that match, and say how many there were."""
+        """Remove the matching runs for good, and count them. `user=` alone drops facts too."""
         # A None that slipped in must not widen what is deleted.
         if None in filters.values() or not filters.keys() - {"limit"}:
             raise SetupError("Say which runs to delete, with id=, user= or older_than=, not None.")
         run_ids = [record.id for record in await self.journal.runs(**filters)]
         await self.journal.delete(run_ids)
+        if filters.keys() == {"user"} and hasattr(self.memory, "forget"):
+            await resolved(await in_thread(self.memory.forget, user=filters["user"]))
         return len(run_ids)
 
     async def aclose(self) -> None:
         """Release connections. The agent opens them again if it is used."""
-        for part in (self.model, *([] if callable(self.tools) else self.tools), self.journal):
+        tools = [] if callable(self.tools) else self.tools
+        for part in (self.model, *tools, self.memory, self.journal):
             if close := getattr(part, "aclose", None):
                 await close()
 
     run = blocking(arun)
     resume = blocking(aresume)
+    submit = blocking(asubmit)
     result = blocking(aresult)
     events = blocking(aevents)
     runs = blocking(aruns)
@@ -217,145 +232,25 @@ class Agent:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    async def _start(
-        self,
-        goal: Content,
-        feed: Feed | None,
-        /,
-        thread: str | None = None,
-        history: Iterable[Any] = (),
-        user: str | None = None,
-        deps: Any = None,
-        **limits: Unpack[Limits],
-    ) -> Result:
-        budget, messages = with_limits(self.budget, limits), read_history(history or ())
-        first: Goal | Stop = Goal(*read_content(goal))
-        assert isinstance(first, Goal)
-        if not (first.text.strip() or first.media):
-            raise SetupError("The goal is empty: say what the agent should do.")
-        if messages and thread is not None:
-            raise SetupError("Pass thread= or history=, not both: a thread keeps its own history.")
-        if not all(isinstance(name, str | None) for name in (user, thread)):
-            raise SetupError("user and thread must be strings: pass str(...) of your id.")
-        context = await self._context(os.urandom(8).hex(), user, deps)
-        kit = await self._prepare(context, budget)
-        try:
-            first = await screen(self.guard, first, context)
-        except Stop as stop:
-            first = stop
+    def replace(self, **parts: Any) -> Self:
+        """A copy with some attributes changed, such as `model` or `journal`."""
+        changed = copy.copy(self)
+        vars(changed).update(parts)
+        return changed
 
-        untrusted = holds_untrusted(messages, kit)
-        started = Started(
-            self.name, budget, user, context.deps is not None, messages, thread, untrusted=untrusted
-        )
-        try:
-            run = await self._begin(started, first, context, kit, feed)
-            if isinstance(first, Stop):
-                await lifecycle.end(run, Ended("escalated", first.reason, str(first)))
-            else:
-                await lifecycle.drive(run)
-        finally:
-            await self.journal.release(context.run_id)
-        return self._result(run.state)
+    def as_tool(self) -> Tool:
+        """The agent as a tool of another. Listing it in `tools` does this."""
+        from plainloop.teams import Delegate
 
-    async def _begin(
-        self, started: Started, goal: Goal | Stop, context: Context, kit: Kit, feed: Feed | None
-    ) -> Run:
-        """Record a run's first events. In a thread, wait for the run before it, and follow that."""
+        return Delegate(self)
 
-        def begin(started: Started, conversation: Conversation) -> Run:
-            started = started.replace(run_id=context.run_id, at=time.time())
-            run = self._run(State(started, conversation), context, kit, feed)
-            run.record(started)
-            run.record(Configured(kit.setup_with(started.history)))
-            if isinstance(goal, Goal):
-                run.record(goal)
-            return run
+    async def think(self, run: Run) -> None:
+        await ask_model(run)
 
-        user, thread = started.user, started.thread
-        if thread is None:
-            return begin(started, Conversation())
-        give_up = time.monotonic() + started.budget.max_seconds
-        while time.monotonic() <= give_up:
-            # Each of these errors means that another run got there first, so we look again.
-            with contextlib.suppress(RunBusy, UnknownRun):
-                if not (last := await self.journal.last_of_thread(user, thread)):
-                    await (run := begin(started, Conversation())).commit()
-                    return run
-                wait = give_up - time.monotonic()
-                async with lifecycle.claimed(self.journal, last.id, wait) as before:
-                    if before.open_calls or not before.ended:
-                        await lifecycle.end_from_outside(
-                            self._idle_run(before), lifecycle.SUPERSEDED
-                        )
-                    run = begin(lifecycle.next_turn(started, before), before.conversation)
-                    await run.commit()
-                    return run
-        raise RunBusy(f"The thread {thread!r} stayed busy for all of max_seconds: try again later.")
-
-    async def _resume(
-        self,
-        run_id: str,
-        feed: Feed | None,
-        /,
-        approve: Approvals = (),
-        deny: Denials = (),
-        results: Mapping[Any, Any] | None = None,
-        by: str | None = None,
-        user: str | None = None,
-        deps: Any = None,
-        **limits: Unpack[Limits],
-    ) -> Result:
-        if not (isinstance(run_id, str) and await self.journal.runs(id=run_id, user=user)):
-            raise lifecycle.unknown_run(run_id)
-        async with lifecycle.claimed(self.journal, run_id, lifecycle.CLAIM_GRACE_SECONDS) as state:
-            started, budget = state.started, with_limits(state.budget, limits)
-            if lifecycle.is_final(state):
-                return self._result(state)
-            named = Decisions(approve, deny, results, by).events(state)
-            new = [decision for decision in named if decisions.is_open(state, decision)]
-            waits = state.ended and (named or state.ended.outcome == "pending")
-            if waits and not new and budget == state.budget:
-                return self._result(state)
-            if started.agent != self.name:
-                raise SetupError(f"Resume run {run_id} with the agent named {started.agent!r}.")
-            if started.thread is not None:
-                last = await self.journal.last_of_thread(started.user, started.thread)
-                if last and last.id != run_id:
-                    await lifecycle.end_from_outside(self._idle_run(state), lifecycle.SUPERSEDED)
-                    return self._result(state)
-
-            context = await self._context(run_id, started.user, deps)
-            if started.had_deps and context.deps is None:
-                raise SetupError(
-                    f"Run {run_id} had deps, which are never stored: pass deps= again."
-                )
-            run = self._run(state, context, await self._prepare(context, budget), feed)
-            for decision in new:
-                await decisions.check(run, decision)
-            for event in (Resumed(budget), *new):
-                run.record(event)
-            if (setup := run.kit.setup_with(started.history)) != state.conversation.setup:
-                run.record(Configured(setup))
-            await run.commit()
-            await lifecycle.drive(run)
-        return self._result(state)
-
-    async def _context(self, run_id: str, user: str | None, deps: Any) -> Context:
-        if deps is None:
-            deps = await resolved(self.deps(user)) if callable(self.deps) else self.deps
-        return Context(run_id, user, deps)
-
-    async def _prepare(self, context: Context, budget: Budget) -> Kit:
-        """Everything that can be wrong with the set-up raises here, before the first request."""
-        model = self.model
-        if model is None:
-            raise SetupError('No model is chosen: pass Agent("local"), or set PLAINLOOP_MODEL.')
-        while model:
-            require_price(budget, await model.prepare())
-            model = getattr(model, "fallback", None)
-        if self._fixed_kit:
-            return self._fixed_kit
+    async def kit(self, context: Context) -> Kit:
+        """The instructions and tools for one run."""
+        if self.fixed_kit:
+            return self.fixed_kit
         given, tools = self.instructions, list[Tool]()
         instructions: Any = await resolved(given(context)) if callable(given) else given
         listed = await resolved(self.tools(context)) if callable(self.tools) else self.tools
@@ -365,18 +260,21 @@ class Agent:
 
     def _kit(self, instructions: str | Instructions, tools: list[Tool]) -> Kit:
         return Kit(
-            instructions,
-            tools,
-            self.output,
-            parallel=self.parallel,
-            approve_writes=self.approve_writes,
+            instructions, tools, self.output, parallel=self.parallel, extensions=self._extensions
         )
 
-    def _run(self, state: State, context: Context, kit: Kit, feed: Feed | None) -> Run:
-        return Run(state, self.journal, kit, self.model, context, self.guard, self.on_event, feed)
+    async def _start(self, goal: Content, feed: Feed | None, options: RunOptions) -> Result:
+        return self._result(await starting.start(self, goal, feed, **options))
 
-    def _idle_run(self, state: State) -> Run:
-        return self._run(state, Context(state.id, state.started.user), Kit(), None)
+    async def _resume(self, run_id: str, feed: Feed | None, options: ResumeOptions) -> Result:
+        return self._result(await resuming.resume(self, run_id, feed, **options))
+
+    async def _follow(self, run_id: str, start: int) -> AsyncGenerator[list[Event], None]:
+        async for events in lifecycle.follow(self.journal, run_id, start):
+            if events and isinstance(last := events[-1], Ended):
+                state = await lifecycle.load(self.journal, run_id)
+                events[-1] = self._result(state).as_event(last)
+            yield events
 
     def _result(self, state: State) -> Result:
         return Result(state, self.output if state.started.agent == self.name else None)

@@ -1,7 +1,7 @@
 """The four ceilings. Each is checked before the spend, against the most that it could be."""
 
 import math
-from typing import TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 from plainloop import context
 from plainloop.errors import SetupError, Stop
@@ -9,6 +9,9 @@ from plainloop.events import Aside, Budget, Requested
 from plainloop.messages import ModelInfo, Rate, Usage
 from plainloop.state import Spent, State
 from plainloop.text import measure
+
+if TYPE_CHECKING:
+    from plainloop.run import Run
 
 MIN_OUTPUT = 16  # a reply with less room than this is not worth its input
 
@@ -55,9 +58,24 @@ def out_of_time(budget: Budget) -> Stop:
     return Stop(f"It used all of its {budget.max_seconds:g} seconds.", "time")
 
 
-def check_steps(budget: Budget, spent: Spent) -> None:
-    if spent.steps >= budget.max_steps:
-        raise Stop(f"It used all of its {budget.max_steps} steps.", "steps")
+async def reserve(run: "Run", aside: Aside | None) -> Requested:
+    """The next request, cut to what this run's budget and each one above it can pay for."""
+    wanted, model = plan_request(run.state, aside), run.state.conversation.model
+    while True:
+        intent = wanted
+        try:
+            for payer in (run, *run.above):
+                spent = payer.state.total(reserved=True)
+                intent = afford(intent, model, payer.state.budget, spent)
+        except Stop as stop:
+            if not run.under_way:
+                stop.run_id = payer.state.id
+                raise
+        else:
+            if intent.max_output == wanted.max_output or not run.under_way:
+                return intent
+        # A teammate's reservation is in the way, and most of it will come back.
+        await next(iter(run.under_way)).wait()
 
 
 def plan_request(state: State, aside: Aside | None) -> Requested:
@@ -65,7 +83,9 @@ def plan_request(state: State, aside: Aside | None) -> Requested:
     conversation, model = state.conversation, state.conversation.model
     tokens, bound = conversation.tokens, conversation.bound
     if aside:
-        tokens, bound = measure(aside.instructions + context.transcript(conversation, aside))
+        tokens, bound = measure(
+            aside.instructions + aside.notes + context.transcript(conversation, aside)
+        )
         bound += 100 + len(str(aside.output_schema or ""))
     output = model.max_output
     if conversation.window:
@@ -77,6 +97,8 @@ def plan_request(state: State, aside: Aside | None) -> Requested:
 
 def afford(request: Requested, model: ModelInfo, budget: Budget, spent: Spent) -> Requested:
     """The request, priced, with no more output than the rest of the budget can pay for; or Stop."""
+    if spent.steps >= budget.max_steps and not request.aside:
+        raise Stop(f"It used all of its {budget.max_steps} steps.", "steps")
     least = min(MIN_OUTPUT, request.max_output)
     output = min(
         request.max_output, budget.max_tokens - spent.usage.total_tokens - request.max_input

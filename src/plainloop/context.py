@@ -46,7 +46,7 @@ def build(conversation: Conversation, intent: Requested) -> Request:
     """The request that an intent stands for. The journal stores the intent, never the prompt."""
     if intent.aside:
         aside = intent.aside
-        messages = [Message("user", transcript(conversation, aside), "transcript")]
+        messages = [Message("user", aside.notes + transcript(conversation, aside), "transcript")]
         return Request(
             aside.instructions, messages, (), intent.max_output, output_schema=aside.output_schema
         )
@@ -69,7 +69,9 @@ def transcript(conversation: Conversation, aside: Aside) -> str:
         _line(conversation, entry.message)
         for entry in conversation.entries
         if aside.start <= entry.position < aside.stop
-        and (entry.message.source == "goal" or not aside.goals_only)
+        and (
+            entry.message.source == "goal" if aside.goals_only else entry.message.source != "memory"
+        )
     ]
     # An earlier summary is all that is left of what it covers, so it is not cut.
     room = aside.max_tokens - sum(measure(text).tokens for text, whole in lines if whole)

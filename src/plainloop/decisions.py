@@ -8,8 +8,8 @@ import msgspec
 from plainloop.errors import SetupError, Stop
 from plainloop.events import Decided
 from plainloop.messages import Json
-from plainloop.result import Pending
-from plainloop.run import Run
+from plainloop.result import Pending, Result
+from plainloop.run import Parts, screen
 from plainloop.state import Progress, State
 from plainloop.text import encodable
 from plainloop.tools.render import render
@@ -19,60 +19,74 @@ Approvals = Named | Iterable[Named] | Mapping[Any, Json | None]
 Denials = Named | Iterable[Named] | Mapping[Any, str]
 
 
-class Decisions(NamedTuple):
-    approve: Approvals = ()
-    deny: Denials = ()
-    results: Mapping[Any, Any] | None = None
-    by: str | None = None
+class Decision(NamedTuple):
+    state: State  # of the run, or of the sub-agent, that put the question
+    event: Decided
 
-    def events(self, state: State) -> list[Decided]:
-        """One for each call that is named, whether or not it is still waiting."""
-        by = None if self.by is None else encodable(str(self.by))
-        events = [
-            Decided(named, "approved", by, None if arguments is None else _as_json(arguments))
-            for named, arguments in _by_id(self.approve, state)
-        ]
-        events += [
-            Decided(named, "denied", by, text=encodable(str(reason or "")))
-            for named, reason in _by_id(self.deny, state)
-        ]
-        events += [
-            Decided(named, "settled", by, text=render(result).text)
-            for named, result in _by_id(self.results, state)
-        ]
-        decided: dict[str, Decided] = {}
-        for event in events:
-            if decided.setdefault(event.id, event) != event:
-                raise SetupError(f"The call {event.id} is decided in two ways: choose one.")
-        return list(decided.values())
+    @property
+    def progress(self) -> Progress:
+        return self.state.questions[self.event.id]
+
+    @property
+    def is_new(self) -> bool:
+        waiting = None if self.progress.finished else self.progress.waiting
+        return waiting is not None and waiting.id == self.event.id
 
 
-def is_open(state: State, decision: Decided) -> bool:
-    progress = state.questions[decision.id]
-    return not progress.finished and bool(progress.waiting and progress.waiting.id == decision.id)
+def read(
+    state: State, approve: Approvals, deny: Denials, results: Mapping[Any, Any] | None, by: object
+) -> list[Decision]:
+    """One for each call that is named, whether or not it is still waiting."""
+    who = None if by is None else encodable(str(by))
+    events = [
+        Decided(named, "approved", who, None if arguments is None else _as_json(arguments))
+        for named, arguments in _by_id(approve, state)
+    ]
+    events += [
+        Decided(named, "denied", who, text=encodable(str(reason or "")))
+        for named, reason in _by_id(deny, state)
+    ]
+    events += [
+        Decided(named, "settled", who, text=render(result).text)
+        for named, result in _by_id(results, state)
+    ]
+    decided: dict[str, Decided] = {}
+    for event in events:
+        if decided.setdefault(event.id, event) != event:
+            raise SetupError(f"The call {event.id} is decided in two ways: choose one.")
+    return [_locate(state, event) for event in decided.values()]
 
 
-async def check(run: Run, decision: Decided) -> None:
+async def check(decision: Decision, parts: Parts) -> None:
     """Raise SetupError, before anything is recorded, if a decision cannot be carried out."""
-    progress = run.state.questions[decision.id]
+    event, progress = decision.event, decision.progress
     assert progress.asked
-    if decision.verdict == "settled" and progress.asked.kind != "in_doubt":
-        raise SetupError(f"The call {decision.id} has not run, so approve or deny it instead.")
-    if decision.arguments is not None:
-        await _check_correction(run, progress, decision.arguments)
-
-
-async def _check_correction(run: Run, progress: Progress, arguments: Json) -> None:
-    call, tool = progress.call.replace(arguments=arguments), run.kit.tools.get(progress.call.name)
+    if event.verdict == "settled" and progress.asked.kind != "in_doubt":
+        raise SetupError(f"The call {event.id} has not run, so approve or deny it instead.")
+    if event.arguments is None:
+        return
+    call = progress.call.replace(arguments=event.arguments)
     try:
-        if tool:
-            tool.validate(arguments)
-        if (await run.screen(call)).arguments != arguments:
+        if tool := parts.kit.tools.get(call.name):
+            tool.validate(call.arguments)
+        if (await screen(parts, call)).arguments != call.arguments:
             raise Stop("it would change them")
     except ValueError as error:
         raise SetupError(f"{error} Corrected arguments replace all of the old ones.") from None
     except Stop as stop:
         raise SetupError(f"The guard does not pass the corrected arguments: {stop}") from None
+
+
+def _locate(top: State, event: Decided) -> Decision:
+    """An id such as "call_1/call_4" leads through a call to a sub-agent's question."""
+    *path, question = event.id.split("/")
+    state: State | None = top
+    for call_id in path:
+        state = state.calls[call_id].child if state and call_id in state.calls else None
+    if state is None or question not in state.questions:
+        waiting = ", ".join(pending.id for pending in Result(top).pending) or "none"
+        raise SetupError(f"Run {top.id} has no call {event.id!r} to decide; waiting: {waiting}.")
+    return Decision(state, event.replace(id=question))
 
 
 def _by_id(given: Any, state: State) -> list[tuple[str, Any]]:
@@ -85,13 +99,11 @@ def _by_id(given: Any, state: State) -> list[tuple[str, Any]]:
 
 
 def _id(named: object, state: State) -> str:
-    question = named.id if isinstance(named, Pending) and named.run_id == state.id else named
-    if not isinstance(question, str) or question not in state.questions:
-        waiting = ", ".join(p.waiting.id for p in state.open_calls.values() if p.waiting)
-        raise SetupError(
-            f"Run {state.id} has no call {named!r} to decide; waiting: {waiting or 'none'}."
-        )
-    return question
+    if isinstance(named, Pending) and named.run_id == state.id:
+        return named.id
+    if not isinstance(named, str):
+        raise SetupError(f"{named} is not a pending call of run {state.id}, nor the id of one.")
+    return named
 
 
 def _as_json(arguments: object) -> Json:

@@ -4,7 +4,7 @@ from typing import Literal
 
 Reason = Literal[
     "steps", "cost", "tokens", "time", "repeating", "context",
-    "model_error", "asked", "guard", "cancelled", "superseded",
+    "model_error", "asked", "guard", "cancelled", "superseded", "crashing",
 ]  # fmt: skip
 
 FailureKind = Literal["transient", "overflow", "fatal"]
@@ -44,6 +44,7 @@ class Stop(Exception):
     def __init__(self, message: str = "A guard stopped the run.", reason: Reason = "guard") -> None:
         super().__init__(message)
         self.reason: Reason = reason
+        self.run_id: str | None = None  # in a team: the run whose ceiling was reached
 
 
 class ModelError(PlainloopError):

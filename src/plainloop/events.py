@@ -7,7 +7,9 @@
 An intent (Requested, CallStarted) is stored before its effect, and the outcome after it.
 """
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
 
 from plainloop.errors import FailureKind, Reason
 from plainloop.messages import (
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from plainloop.result import Result
 
 Outcome = Literal["done", "pending", "escalated"]
+Stage = Literal["fill", "do", "choose"]
 Question = Literal["approval", "in_doubt"]
 Effect = Literal["read", "repeatable", "write", "managed"]  # managed: one of the runtime's own
 
@@ -57,7 +60,22 @@ class Aside(Value, frozen=True):
     stop: int
     max_tokens: int
     goals_only: bool = False
+    notes: str = ""  # data to read first
     output_schema: Json | None = None
+
+
+class Note(Value, frozen=True):
+    """A fact, as it went from or to a memory."""
+
+    text: str
+    key: str | None = None
+    id: str = ""
+
+
+class PlanStep(Value, frozen=True):
+    text: str
+    status: Literal["to do", "done", "failed"] = "to do"
+    found: str = ""
 
 
 class Event(Value, frozen=True, kw_only=True, tag=True):
@@ -73,7 +91,8 @@ class Started(Event, frozen=True):
     had_deps: bool = False
     history: tuple[Message, ...] = ()
     thread: str | None = None
-    # What a run inherits from its thread, so that turns before `since` need not be read.
+    parent: str | None = None  # the run that this one works for
+    # What a run inherits from its thread or its parent. Turns before `since` need not be read.
     turn: int = 0
     since: int = 0
     position: int = 0
@@ -148,6 +167,7 @@ class CallStarted(Event, frozen=True):
     name: str
     effect: Effect
     signature: str = ""  # of a write: a digest of its name and its validated arguments
+    child: str | None = None  # of a sub-agent: the id of its run
 
 
 class CallRetrying(Event, frozen=True):
@@ -167,6 +187,7 @@ class CallFinished(Event, frozen=True):
     max_tokens: int | None = None  # the model sees no more than this at once
     untrusted: bool = False
     maybe_applied: bool = False  # a write that reports failure, but may have taken effect
+    unsettled: tuple[str, ...] = ()  # of a sub-agent: see Repeats.handed_on
     traceback: str = ""
     seconds: float = 0
 
@@ -174,11 +195,19 @@ class CallFinished(Event, frozen=True):
     def ok(self) -> bool:
         return self.status in ("ok", "already_done", "runtime")
 
+    @property
+    def value(self) -> Any:
+        """What the tool returned, as JSON holds it."""
+        try:
+            return msgspec.json.decode(self.text) if self.is_json else self.text
+        except msgspec.DecodeError:  # a guard has rewritten it, or it holds NaN
+            return self.text
+
 
 class Noted(Event, frozen=True):
     """The runtime tells the model something."""
 
-    why: Literal["empty", "cut_off", "refused", "invalid", "repeating", "answer_only"]
+    why: Literal["empty", "cut_off", "refused", "invalid", "unfinished", "repeating", "answer_only"]
     text: str
 
 
@@ -191,8 +220,47 @@ class Compacted(Event, frozen=True):
     summary: str = ""
 
 
+class Recalled(Event, frozen=True):
+    facts: tuple[Note, ...]
+
+
+class Remembered(Event, frozen=True):
+    facts: tuple[Note, ...]
+
+
+class Planned(Event, frozen=True):
+    """The whole plan, each time that it or its progress changes."""
+
+    steps: tuple[PlanStep, ...]
+    revisions: int = 0
+
+    def __str__(self) -> str:
+        lines = (
+            f"{n}. [{s.status}] {s.text} {s.found}".strip() for n, s in enumerate(self.steps, 1)
+        )
+        return "\n".join(lines)
+
+
+class Routed(Event, frozen=True):
+    """A flow's turn: its graph, and not a model, has chosen the calls or given the answer."""
+
+    calls: tuple[Call, ...] = ()
+    stages: tuple[tuple[str, Stage], ...] = ()  # the node and the stage of each call
+    waiting: tuple[str, ...] = ()  # nodes that were reached, and have yet to start
+    answer: str | None = None
+
+
+class Queued(Event, frozen=True):
+    """The run waits for a worker. As a run's first event, it holds what to start with."""
+
+    started: Started | None = None
+    goal: Goal | None = None
+
+
 class Resumed(Event, frozen=True):
     budget: Budget
+    crashes: int = 0  # in a row, with no progress between them
+    progress: int = 0  # the steps and calls finished so far
 
 
 class Ended(Event, frozen=True, dict=True):
@@ -218,5 +286,5 @@ class TextDelta(Event, frozen=True):
 StoredEvent = (
     Started | Configured | Goal | ModelChosen | Requested | Replied | RequestFailed
     | Asked | Decided | CallStarted | CallRetrying | CallFinished
-    | Noted | Compacted | Resumed | Ended
+    | Noted | Compacted | Recalled | Remembered | Planned | Routed | Queued | Resumed | Ended
 )  # fmt: skip

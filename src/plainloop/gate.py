@@ -3,10 +3,11 @@
 import logging
 from typing import Any
 
+from plainloop import summary
 from plainloop.events import Asked, CallFinished
 from plainloop.replies import CUT_OFF
 from plainloop.run import Run
-from plainloop.state import UNKNOWN, Progress
+from plainloop.state import UNKNOWN, Progress, State
 from plainloop.text import one_line
 from plainloop.threads import resolved
 from plainloop.tools.execute import Job, finish
@@ -28,10 +29,10 @@ async def admit(run: Run) -> list[Job]:
         tool = run.kit.tools.get(progress.call.name)
         if allowed and not (allowed[0].tool.read_only and tool and tool.read_only):
             break
-        verdict = progress.waiting or await _judge(run, progress, tool)
-        if isinstance(verdict, Asked):
-            if verdict is not progress.waiting:
-                run.record(verdict)
+        if progress.waiting or (progress.child and progress.child.waits()):
+            blocked = True
+        elif isinstance(verdict := await _judge(run, progress, tool), Asked):
+            run.record(verdict)
             blocked = True
         elif blocked:
             continue  # calls keep their order; we only look ahead to put all questions at once
@@ -58,6 +59,9 @@ async def _judge(run: Run, progress: Progress, tool: Tool | None) -> Job | Asked
         return close(progress, "No tool may be called now. Give your answer.")
     if not run.kit.setup.parallel and progress is not state.turn_calls[0]:
         return close(progress, "Only one call a turn is allowed. Make this one next if need be.")
+    for extension in run.kit.extensions:
+        if why := extension.refusal(state, tool):
+            return close(progress, why)
     try:
         job = Job(progress, tool, _arguments(progress, tool))
     except ValueError as error:
@@ -90,11 +94,12 @@ async def _judge(run: Run, progress: Progress, tool: Tool | None) -> Job | Asked
 async def _needs_approval(run: Run, job: Job) -> str | None:
     tool = job.tool
     if tool.effect in ("write", "repeatable"):
-        if job.signature in run.state.repeats.unsettled:
-            return "The same call was tried before, and may have taken effect."
+        repeats = run.state.repeats
+        if job.signature in repeats.unsettled or job.signature in repeats.delegated:
+            return "The same call was made before, and may already have taken effect."
         if run.state.conversation.untrusted:
             return "The conversation holds text from outsiders, which may have steered the model."
-        if run.kit.approve_writes:
+        if run.parts.approve_writes:
             return "Every call that can change something needs approval."
     rule = tool.requires_approval
     try:
@@ -129,7 +134,16 @@ def close(progress: Progress, why: str, *, untrusted: bool = False) -> CallFinis
         return CallFinished(call.id, call.name, decided.text, is_json=True, untrusted=untrusted)
     if decided and decided.verdict == "denied":
         why = f"A person denied it. {decided.text}".strip()
+    if child := progress.child:
+        text = f"It was interrupted. {why}\n{summary.for_a_model(child)}"
+        return as_result_of(child, CallFinished(call.id, call.name, text, "failed"))
     if progress.in_doubt:
         text = f"{UNKNOWN} It was interrupted and not run again. {why}"
         return CallFinished(call.id, call.name, text, "unknown", maybe_applied=True)
     return CallFinished(call.id, call.name, f"The call did not run. {why}", "refused")
+
+
+def as_result_of(child: State, result: CallFinished) -> CallFinished:
+    """Distrust, and the writes not to repeat, come back with a sub-agent's result."""
+    untrusted = result.untrusted or child.conversation.untrusted
+    return result.replace(untrusted=untrusted, unsettled=child.repeats.handed_on())

@@ -1,11 +1,13 @@
 """What one run has to work with: instructions, tools and the rules for using them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from plainloop.context import Instructions
 from plainloop.conversation import safe_name
 from plainloop.errors import SetupError
 from plainloop.events import Setup
+from plainloop.extension import Extension
 from plainloop.messages import Message, ToolSpec
 from plainloop.output import Output
 from plainloop.text import encodable
@@ -21,11 +23,11 @@ class Kit:
         output: Output | None = None,
         *,
         parallel: bool = True,
-        approve_writes: bool = False,
+        extensions: Sequence[Extension] = (),
     ) -> None:
-        self.output, self.approve_writes = output, approve_writes
+        self.output, self.extensions = output, extensions
         self.tools: dict[str, Tool] = {}
-        for tool in tools:
+        for tool in [*tools, *(tool for extension in extensions for tool in extension.tools)]:
             if tool.name in self.tools:
                 raise SetupError(
                     f"Two tools are named {tool.name!r}: rename one with tool(name=...)."
@@ -35,6 +37,7 @@ class Kit:
         for builtin in (ESCALATE, READ_RESULT) if self.tools else (ESCALATE,):
             self.tools.setdefault(builtin.name, builtin)
 
+        self.members: list[Any] = [t.agent for t in self.tools.values() if hasattr(t, "agent")]
         self._own_names = {name: name for name in self.tools if name == safe_name(name)}
         if isinstance(instructions, str):
             instructions = Instructions(encodable(instructions)) if instructions else Instructions()
@@ -42,7 +45,10 @@ class Kit:
             raise SetupError(f"instructions must be text or Instructions, not {instructions!r}.")
         schema = output.schema if output else None
         specs = tuple(map(self._spec, self.tools.values()))
-        self.setup = Setup(instructions.parts(schema), specs, schema, parallel)
+        parts = instructions.parts(schema)
+        for extension in extensions:
+            parts |= extension.instructions
+        self.setup = Setup(parts, specs, schema, parallel)
 
     def setup_with(self, history: Iterable[Message]) -> Setup:
         """The setup, with the system messages of a caller's history among its instructions."""

@@ -4,15 +4,16 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from plainloop import budget, gate, summary
 from plainloop.errors import RunBusy, Stop, StoreError, UnknownRun
-from plainloop.events import Ended, Event, Resumed, Started
+from plainloop.events import Ended, Event, Queued, Resumed, Started
 from plainloop.journal import Journal
 from plainloop.loop import loop
-from plainloop.run import Run
+from plainloop.run import Parts, Run
 from plainloop.state import State, fold
+from plainloop.text import encodable
 
 log = logging.getLogger("plainloop")
 
@@ -26,13 +27,20 @@ SUPERSEDED = Ended("escalated", "superseded", "A later message on its thread too
 async def read_with_thread(journal: Journal, run_id: str) -> list[Event]:
     """A run's events, after those of the earlier runs that its conversation still holds."""
     events = await journal.read(run_id) if isinstance(run_id, str) else []
-    if not (events and isinstance(started := events[0], Started)):
+    if not events:
         raise unknown_run(run_id)
-    return (await journal.read_earlier(started) if started.turn > started.since else []) + events
+    started = next((event for event in events if isinstance(event, Started)), None)
+    follows = started and started.turn > started.since
+    return await journal.read_earlier(started) + events if started and follows else events
 
 
 async def load(journal: Journal, run_id: str) -> State:
-    return fold(await read_with_thread(journal, run_id))
+    state = fold(await read_with_thread(journal, run_id))
+    for progress in state.calls.values():
+        if progress.started and progress.started.child:
+            with contextlib.suppress(UnknownRun):  # a crash came before its first event
+                state.adopt(progress, await load(journal, progress.started.child))
+    return state
 
 
 def unknown_run(run_id: object) -> UnknownRun:
@@ -62,60 +70,81 @@ async def claimed(journal: Journal, run_id: str, wait: float) -> AsyncIterator[S
         await journal.release(run_id)
 
 
+async def follow(journal: Journal, run_id: str, start: int = 0) -> AsyncIterator[list[Event]]:
+    """A run's events from `seq == start`, as any process adds them, until it has ended."""
+    if not (events := await journal.read(run_id)):
+        raise unknown_run(run_id)
+    yield events[start:]
+    last, pause = events[-1], 0.005
+    while not isinstance(last, Ended):
+        await asyncio.sleep(pause := min(pause * 1.5, 0.2))
+        if events := await journal.read(run_id, last.seq + 1):
+            yield events
+            last, pause = events[-1], 0.005
+        elif not await journal.runs(id=run_id):
+            raise unknown_run(run_id)
+
+
 async def end(run: Run, ended: Ended) -> None:
     run.record(ended)
     await run.commit()
-    if ended.outcome == "escalated":
+    if ended.outcome == "escalated" and not run.state.started.parent:
         log.warning("%s", summary.write(run.state))
 
 
-async def end_from_outside(run: Run, ended: Ended) -> None:
-    """End a run that nobody is working on."""
-    state = run.state
+async def end_from_outside(state: State, parts: Parts, ended: Ended) -> None:
+    """End a claimed run that nobody is working on, and its sub-agents."""
+    run = Run(state, parts)
     run.record(Resumed(state.budget))
-    if ended.reason == "superseded":
-        why = "It was withdrawn, because the user sent a new message first."
-        for progress in list(state.open_calls.values()):
+    for progress in list(state.open_calls.values()):
+        if progress.child and not is_final(progress.child):
+            async with claimed(parts.journal, progress.child.id, CLAIM_GRACE_SECONDS) as child:
+                await end_from_outside(child, parts, ended)
+            state.adopt(progress, child)
+        if ended.reason == "superseded":
+            why = "It was withdrawn, because the user sent a new message first."
             # The tool may be gone, so a result that a person recorded is taken for untrusted.
             run.record(gate.close(progress, why, untrusted=True))
     await end(run, ended)
 
 
-def next_turn(started: Started, before: State) -> Started:
-    """The start of a run that follows another in its thread."""
-    conversation, repeats = before.conversation, before.repeats
-    # After a run that did not finish, the same write again is more likely a retry than a wish.
-    finished = before.ended is not None and before.ended.outcome == "done"
-    unsettled = repeats.unsettled | ({repeats.last_write} if not finished else set()) - {""}
-    turn = before.started.turn + 1
-    return started.replace(
-        turn=turn,
-        since=min((entry.turn for entry in conversation.entries), default=turn),
-        position=conversation.position,
-        untrusted=conversation.untrusted,
-        unsettled=tuple(sorted(unsettled)),
-    )
-
-
-async def drive(run: Run) -> None:
+async def drive(run: Run, think: Callable[[Run], Awaitable[None]]) -> Stop | None:
     """Run the loop within its time, and record how it ended, whatever that was."""
-    deadline = asyncio.timeout(run.state.budget.max_seconds - run.seconds)
-    watcher = _CancelWatcher(run, deadline)
+    state, outcome = run.state, None
+    deadline = asyncio.timeout(state.budget.max_seconds - run.seconds)
+    watcher, stop = _CancelWatcher(run, deadline), None
     try:
         async with deadline:
-            ended = Ended(await loop(run))
-    except Stop as stop:
-        ended = Ended("escalated", stop.reason, str(stop))
+            for extension in run.kit.extensions:
+                await extension.before(run)
+            outcome = await loop(run, think)
+            for extension in run.kit.extensions if outcome == "done" else ():
+                await extension.after(run)
+    except Stop as stopped:
+        stop = stopped
     except TimeoutError:
-        late = Ended("escalated", "time", str(budget.out_of_time(run.state.budget)))
-        ended = CANCELLED if watcher.cancelled else late
+        stop = (
+            Stop(CANCELLED.detail, "cancelled")
+            if watcher.cancelled
+            else budget.out_of_time(state.budget)
+        )
     except (asyncio.CancelledError, KeyboardInterrupt):
         with contextlib.suppress(StoreError, RunBusy):  # then it resumes as after a crash
-            await end(run, CANCELLED)
+            if run.parts.effects.leaving and not (outcome or state.started.parent):
+                run.record(Queued())
+                await run.commit()
+            else:
+                await end(run, Ended(outcome) if outcome else CANCELLED)
         raise
     finally:
         watcher.stop()
-    await end(run, ended)
+    await end(run, Ended(outcome) if outcome else stopped_by(stop))
+    return stop
+
+
+def stopped_by(stop: Stop | None) -> Ended:
+    assert stop
+    return Ended("escalated", stop.reason, encodable(str(stop)))
 
 
 class _CancelWatcher:
@@ -135,7 +164,7 @@ class _CancelWatcher:
 
     async def _watch(self) -> None:
         with contextlib.suppress(StoreError):  # the run's next commit reports it
-            while not await self._run.journal.asked_to_cancel(self._run.state.id):
+            while not await self._run.parts.journal.asked_to_cancel(self._run.state.id):
                 await asyncio.sleep(CANCEL_POLL_SECONDS)
             if not self._deadline.expired():
                 self.cancelled = True

@@ -7,6 +7,7 @@ after an approval or a crash, is only a matter of calling it again.
 import asyncio
 import random
 import time
+from collections.abc import Awaitable, Callable
 
 from plainloop import budget, compaction, context, gate, replies
 from plainloop.errors import ModelError, Stop
@@ -24,27 +25,31 @@ NUDGE = Noted(
 ANSWER_NOW = Noted("answer_only", "Call no more tools. Answer now with what you have.")
 
 
-async def loop(run: Run) -> Outcome:
-    """Work until the run is done or needs a person. A guardrail that trips raises Stop."""
+async def loop(run: Run, think: Callable[[Run], Awaitable[None]]) -> Outcome:
+    """Work until the run is done or needs a person. A guardrail that trips raises Stop.
+
+    `think` decides what comes next: for an agent it is `ask_model`, and for a flow its graph.
+    """
     state = run.state
     while True:
-        # Act. The gate refuses bad calls, and holds back those that a person must decide.
-        if state.open_calls:
-            budget.check_time(state.budget, run.seconds)
-            if allowed := await gate.admit(run):
-                await execute(run, allowed)
-            elif state.open_calls:
-                return "pending"
-            continue
-
         # Answer. An empty, cut-off or ill-formed one is sent back, but not for ever.
         if state.reply:
-            objection = replies.objection(state.reply, state.answer, run.kit.output)
+            objection = replies.objection(state, run.kit)
             if not objection:
                 return "done"
             run.record(objection)
             if state.corrections > MAX_CORRECTIONS or objection.why == "refused":
                 raise Stop(f"The model gave no usable answer. {objection.text}", "model_error")
+
+        budget.check_time(state.budget, run.seconds)
+
+        # Act. The gate refuses bad calls, and holds back those that a person must decide.
+        if state.open_calls:
+            if allowed := await gate.admit(run):
+                await execute(run, allowed)
+            elif state.open_calls:
+                return "pending"
+            continue
 
         # Going in circles: one nudge, then a turn that may only answer, then stop.
         if state.repeats.stalled_turns > state.repeats.warnings:
@@ -52,35 +57,38 @@ async def loop(run: Run) -> Outcome:
                 raise Stop("It kept making the same calls, with the same results.", "repeating")
             run.record(ANSWER_NOW if state.repeats.warnings else NUDGE)
 
-        budget.check_time(state.budget, run.seconds)
-        budget.check_steps(state.budget, state.spent)
-        await run.choose_model()
-
-        # Think, unless the prompt has first to be made to fit the window.
-        if not compaction.too_long(state):
-            await ask(run)
-        elif isinstance(remedy := compaction.make_room(state), Compacted):
-            run.record(remedy)
-        else:
-            await ask(run, aside=remedy)
+        await think(run)
 
 
-async def ask(run: Run, aside: Aside | None = None) -> None:
-    """Make one request. Its worst case is reserved, and on record, before it is sent."""
-    state, model = run.state, run.state.conversation.model
-    intent = budget.afford(budget.plan_request(state, aside), model, state.budget, state.spent)
-    run.record(intent)
-    await run.commit()
-
-    request = context.build(state.conversation, intent)
-    start = time.perf_counter()
-    try:
-        reply = await run.complete(request, stream=not aside)
-    except ModelError as error:
-        run.record(RequestFailed(str(error), error.kind, error.billed, error.window))
-        await _recover(run, error)
+async def ask_model(run: Run) -> None:
+    """Take one turn, unless the prompt has first to be made to fit the window."""
+    await run.choose_model()
+    if not compaction.too_long(run.state):
+        await request(run)
+    elif isinstance(remedy := compaction.make_room(run.state), Compacted):
+        run.record(remedy)
     else:
+        await request(run, aside=remedy)
+
+
+async def request(run: Run, aside: Aside | None = None) -> None:
+    """Make one request. Its worst case is checked against the budget and recorded beforehand."""
+    intent = await budget.reserve(run, aside)  # steps, tokens and money
+    run.record(intent)
+    run.under_way.add(settled := asyncio.Event())
+    try:
+        await run.commit()
+        start = time.perf_counter()
+        reply = await run.complete(context.build(run.state.conversation, intent), stream=not aside)
         await replies.receive(run, reply, intent, round(time.perf_counter() - start, 6))
+        return
+    except ModelError as error:
+        failure = error
+        run.record(RequestFailed(str(error), error.kind, error.billed, error.window))
+    finally:
+        run.under_way.remove(settled)
+        settled.set()
+    await _recover(run, failure)
 
 
 async def _recover(run: Run, error: ModelError) -> None:

@@ -21,6 +21,7 @@ class Repeats:
         self.last_write_step = 0
         self.told_done_step: int | None = None  # when the model heard that it was already done
         self.unsettled = set(unsettled)  # signatures of writes that may have taken effect
+        self.delegated: set[str] = set()  # the same, from sub-agents that finished
 
     def call_finished(
         self, call: Call, started: CallStarted | None, result: CallFinished, step: int
@@ -34,6 +35,7 @@ class Repeats:
             self._repeats[key] += 1
             self._stalled |= self._repeats[key] >= 2
 
+        (self.delegated if result.ok else self.unsettled).update(result.unsettled)
         if result.status == "already_done":
             self.told_done_step = self.told_done_step or step
         elif started and started.signature:
@@ -50,6 +52,11 @@ class Repeats:
         elif self._stalled or self.stalled_turns:
             self.stalled_turns += 1
         self._progressed = self._stalled = False
+
+    def handed_on(self, *, with_successes: bool = True) -> tuple[str, ...]:
+        """The writes that another run, in the thread or the team, may not repeat unasked."""
+        successes = self.delegated | {self.last_write} - {""} if with_successes else set()
+        return tuple(sorted(self.unsettled | successes))
 
     def forgive(self) -> None:
         self.warnings = self.stalled_turns = 0

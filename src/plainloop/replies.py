@@ -6,10 +6,11 @@ from collections.abc import Collection
 from plainloop import budget
 from plainloop.errors import Stop
 from plainloop.events import Noted, Replied, Requested
+from plainloop.kit import Kit
 from plainloop.messages import Call, Message, Usage
-from plainloop.output import Output
 from plainloop.protocol import Reply
 from plainloop.run import Run
+from plainloop.state import State
 from plainloop.text import measure_message
 from plainloop.tools.repair import parse_json
 
@@ -29,7 +30,7 @@ async def receive(run: Run, reply: Reply, intent: Requested, seconds: float) -> 
     event = bill.replace(
         text=reply.text, calls=calls, finish=reply.finish, reasoning=reply.reasoning
     )
-    if run.guard:
+    if run.parts.guards:
         try:
             passed = await run.screen(event)
             screened = [(await run.screen(call)).replace(id=call.id) for call in passed.calls]
@@ -43,17 +44,22 @@ async def receive(run: Run, reply: Reply, intent: Requested, seconds: float) -> 
     run.record(event)
 
 
-def objection(reply: Replied, answer: str, output: Output | None) -> Noted | None:
+def objection(state: State, kit: Kit) -> Noted | None:
     """Why a reply without calls cannot end the run, in words for the model."""
+    reply = state.reply
+    assert reply
     if reply.finish == "refused":
         return Noted("refused", "The reply was refused or filtered by the provider.")
     if not reply.text.strip():
         return Noted("empty", "Your reply was empty. Call a tool, or give your answer.")
     if reply.finish == "length":
         return Noted("cut_off", "Your reply was cut off. Continue exactly where it stopped.")
-    if output:
+    for extension in kit.extensions:
+        if noted := extension.objection(state):
+            return noted
+    if kit.output:
         try:
-            output.parse(answer)
+            kit.output.parse(state.answer)
         except ValueError as error:
             return Noted("invalid", f"Your answer does not fit the schema: {error}. Send it again.")
     return None

@@ -58,7 +58,7 @@ class Result:
 
     def __init__(self, state: State, output: Output | None = None) -> None:
         self._state, self._output = state, output
-        ended, spent = state.ended, state.spent
+        ended, spent = state.ended, state.total()
         self.id: str = state.id
         self.outcome: Outcome | Literal["running"] = ended.outcome if ended else "running"
         self.reason: Reason | None = ended.reason if ended else None
@@ -79,21 +79,16 @@ class Result:
 
     @cached_property
     def actions(self) -> list[Action]:
-        return [_action(progress) for progress in self._state.calls.values() if progress.ran]
+        return [_action(progress) for *_, progress in self._state.walk() if progress.ran]
 
     @cached_property
     def pending(self) -> list[Pending]:
         return [
             Pending(
-                asked.id,
-                progress.call.name,
-                progress.call.arguments,
-                asked.kind,
-                asked.why,
-                self.id,
+                prefix + asked.id, p.call.name, p.call.arguments, asked.kind, asked.why, self.id
             )
-            for progress in self._state.open_calls.values()
-            if (asked := progress.waiting)
+            for prefix, _, p in self._state.walk(open_only=True)
+            if (asked := p.waiting)
         ]
 
     @cached_property
@@ -105,7 +100,11 @@ class Result:
         """The conversation in OpenAI's format, fit to pass back as `history`."""
         state = self._state
         given = [message for message in state.started.history if message.role == "system"]
-        closing = [progress.as_message() for progress in state.turn_calls if state.open_calls]
+        closing = [
+            progress.as_message()
+            for progress in state.turn_calls
+            if state.open_calls and not state.routed
+        ]
         return list(map(as_openai, [*given, *state.conversation.messages, *closing]))
 
     def to_dict(self) -> Json:
@@ -116,10 +115,11 @@ class Result:
         answer = msgspec.json.decode(text) if is_json else text
         return fields | {"answer": answer, "usage": msgspec.structs.asdict(self.usage)}
 
-    def as_event(self) -> Ended:
+    def as_event(self, ended: Ended | None = None) -> Ended:
         """The event that ended the run, carrying this result."""
-        assert self._state.ended
-        event = self._state.ended.replace()
+        ended = ended or self._state.ended
+        assert ended
+        event = ended.replace()
         event.__dict__["result"] = self
         return event
 
@@ -145,8 +145,4 @@ class Result:
 def _action(progress: Progress) -> Action:
     finished = progress.finished
     assert finished
-    try:
-        result = msgspec.json.decode(finished.text) if finished.is_json else finished.text
-    except msgspec.DecodeError:  # a guard has rewritten it, or it holds NaN
-        result = finished.text
-    return Action(progress.call.name, progress.call.arguments, result, finished.ok)
+    return Action(progress.call.name, progress.call.arguments, finished.value, finished.ok)

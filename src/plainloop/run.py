@@ -4,13 +4,14 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from plainloop import budget
+from plainloop.effects import Effects
 from plainloop.errors import ModelError, SetupError, Stop
-from plainloop.events import Ended, Event, ModelChosen, Resumed, Started, TextDelta
+from plainloop.events import Ended, Event, ModelChosen, Queued, Resumed, Started, TextDelta
 from plainloop.feed import Feed
 from plainloop.journal import Journal, RunRecord
 from plainloop.kit import Kit
@@ -28,29 +29,31 @@ Guard = Callable[[Any, Context], Any]
 OnEvent = Callable[[Event], Awaitable[object] | object]
 Screened = TypeVar("Screened", bound=Event | Call)
 
-_LISTED = {Started, Resumed, Ended}  # the events that change a run's line in the list
+_LISTED = {Started, Queued, Resumed, Ended}  # the events that change a run's line in the list
+
+
+class Parts(NamedTuple):
+    """What a run works with. A sub-agent's are its own, joined with its parent's."""
+
+    journal: Journal
+    context: Context
+    kit: Kit
+    model: ChatModel | None = None
+    guards: tuple[Guard, ...] = ()
+    watchers: tuple[OnEvent, ...] = ()
+    approve_writes: bool = False
+    effects: Effects = Effects()
+    feed: Feed | None = None
+    parent: "Run | None" = None
 
 
 class Run:
-    def __init__(
-        self,
-        state: State,
-        journal: Journal,
-        kit: Kit,
-        model: ChatModel | None,
-        context: Context,
-        guard: Guard | None = None,
-        on_event: OnEvent | None = None,
-        feed: Feed | None = None,
-    ) -> None:
-        self.state = state
-        self.journal = journal
-        self.kit = kit
-        self.model = model
-        self.context = context
-        self.guard = guard
-        self.on_event = on_event
-        self.feed = feed
+    def __init__(self, state: State, parts: Parts) -> None:
+        self.state, self.parts = state, parts
+        self.context, self.kit, self.model = parts.context, parts.kit, parts.model
+        self.above: list[Run] = [parts.parent, *parts.parent.above] if parts.parent else []
+        # The requests under way in the whole team. Each event is set when its request settles.
+        self.under_way: set[asyncio.Event] = parts.parent.under_way if parts.parent else set()
         self.failures_before_fallback = 0
         self._epoch = time.time() - time.monotonic()  # so that a change of clock costs no budget
         self._unsaved: list[Event] = []
@@ -76,21 +79,22 @@ class Run:
             events = self._unsaved[:]
             if not events:
                 return
-            await self.journal.append(events, self._listing() if self._relist else None, durable)
+            listing = self._listing() if self._relist else None
+            await self.parts.journal.append(events, listing, durable)
             del self._unsaved[: len(events)]
             self._relist = False
-            for event in events if self.feed or self.on_event else ():
+            for event in events if self.parts.feed or self.parts.watchers else ():
                 await self._announce(event)
 
     async def screen(self, event: Screened) -> Screened:
         """What the guard makes of an event. A guard that fails stops the run."""
-        return await screen(self.guard, event, self.context)
+        return await screen(self.parts, event)
 
     async def choose_model(self) -> None:
         """Note the model and its prices, whenever they differ from those on record."""
         assert self.model
         try:
-            info = await self.model.prepare()
+            info = await self.parts.effects.prepare(self.model, self)
             budget.require_price(self.state.budget, info)
         except SetupError as error:
             raise Stop(str(error), "model_error") from error
@@ -104,38 +108,39 @@ class Run:
         return fallback is not None
 
     async def complete(self, request: Request, *, stream: bool) -> Reply:
-        assert self.model
         self._streamed = False
         # With a guard, text streams only once it has passed.
-        on_text = self._stream if stream and self.feed and not self.guard else None
+        live = stream and self.parts.feed and not (self.parts.guards or self.above)
         try:
-            return await self.model.complete(request, on_text)
-        except ModelError:
+            return await self.parts.effects.complete(self, request, self._stream if live else None)
+        except (ModelError, Stop):
             raise
         except Exception as error:
             raise ModelError(f"The model raised {describe(error)}", billed=True) from error
 
     def stream_whole(self, text: str) -> None:
-        """Stream a reply's text, unless that was done as it came."""
-        if self.feed and not self._streamed:
+        """Stream a reply's text, unless that was done as it came, or it is a sub-agent's."""
+        if not (self._streamed or self.above):
             self._stream(text)
 
     def _stream(self, text: str) -> None:
-        if text and self.feed:
+        if text and self.parts.feed:
             self._streamed = True
-            self.feed.put(TextDelta(text, run_id=self.context.run_id))
+            self.parts.feed.put(TextDelta(text, run_id=self.context.run_id))
 
     async def _announce(self, event: Event) -> None:
-        if self.feed and not isinstance(event, Ended):  # a stream ends with one that has the result
-            self.feed.put(event)
-        if self.on_event:
+        # A stream ends with an Ended that carries the result, and holds no other.
+        if self.parts.feed and not isinstance(event, Ended):
+            self.parts.feed.put(event)
+        for on_event in self.parts.watchers:
             try:
-                await resolved(self.on_event(event))
+                await resolved(on_event(event))
             except Exception:
                 log.exception("on_event failed. The run goes on.")
 
     def _listing(self) -> RunRecord:
         state, started, ended = self.state, self.state.started, self.state.ended
+        spent = state.total()
         return RunRecord(
             id=state.id,
             agent=started.agent,
@@ -145,29 +150,31 @@ class Run:
             goal=one_line(state.goal.text, 200) if state.goal else "",
             outcome=ended.outcome if ended else "running",
             reason=ended.reason if ended else None,
-            steps=state.spent.steps,
-            tokens=state.spent.usage.total_tokens,
-            cost_cents=None if state.spent.unpriced else state.spent.cents,
+            steps=spent.steps,
+            tokens=spent.usage.total_tokens,
+            cost_cents=None if spent.unpriced else spent.cents,
             seconds=state.seconds,
             started=started.at,
             updated=state.at,
+            parent=started.parent,
+            unstarted=state.unstarted,
         )
 
 
-async def screen(guard: Guard | None, event: Screened, context: Context) -> Screened:
-    if guard is None:
-        return event
+async def screen(parts: Parts, event: Screened) -> Screened:
     try:
-        if isinstance(event, Event):
-            event = msgspec.structs.replace(event, run_id=context.run_id)
-        passed = await resolved(guard(event, context))
-        # Going through JSON proves that the journal can store a replacement and read it back.
-        checked = event if passed is None else passed
-        if type(checked) is not type(event):
-            raise TypeError(f"it returned {type(checked).__name__} for a {type(event).__name__}")
-        return msgspec.json.decode(msgspec.json.encode(checked), type=type(event))
+        for guard in parts.guards:
+            if isinstance(event, Event):
+                event = msgspec.structs.replace(event, run_id=parts.context.run_id)
+            passed = await resolved(guard(event, parts.context))
+            passed = event if passed is None else passed
+            if type(passed) is not type(event):
+                raise TypeError(f"it returned {type(passed).__name__} for a {type(event).__name__}")
+            # Going through JSON proves that the journal can store it and read it back.
+            event = msgspec.json.decode(msgspec.json.encode(passed), type=type(event))
     except Stop:
         raise
     except Exception as error:
         log.exception("The guard failed, so the run stops.")
         raise Stop(f"The guard failed with {describe(error)}") from error
+    return event

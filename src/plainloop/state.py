@@ -1,5 +1,6 @@
 """A run's state: a pure fold of its events. Every transition is in this file, with no I/O."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 import msgspec
@@ -18,11 +19,16 @@ from plainloop.events import (
     Goal,
     ModelChosen,
     Noted,
+    Planned,
     Question,
+    Queued,
+    Recalled,
+    Remembered,
     Replied,
     Requested,
     RequestFailed,
     Resumed,
+    Routed,
     Started,
 )
 from plainloop.messages import Call, Message, Usage, Value
@@ -49,7 +55,7 @@ class Spent(Value, frozen=True):
         )
 
 
-class Progress(msgspec.Struct):
+class Progress(msgspec.Struct, eq=False):
     """How far one call has got."""
 
     call: Call
@@ -60,6 +66,7 @@ class Progress(msgspec.Struct):
     maybe_applied: bool = False  # an earlier attempt may have taken effect
     corrected: bool = False
     finished: CallFinished | None = None
+    child: "State | None" = None  # a sub-agent's run, which has a journal of its own
 
     @property
     def waiting(self) -> Asked | None:
@@ -67,7 +74,7 @@ class Progress(msgspec.Struct):
 
     @property
     def ran(self) -> bool:
-        return self.finished is not None and self.finished.status in ("ok", "failed")
+        return not self.child and bool(self.finished and self.finished.status in ("ok", "failed"))
 
     @property
     def in_doubt(self) -> bool:
@@ -96,7 +103,11 @@ class State:
         self.budget = started.budget
         self.goal: Goal | None = None
         self.ended: Ended | None = None
-        self.seq = 0  # of the next event
+        self.resumed: Resumed | None = None  # the latest
+        self.submitted = False  # workers do this run
+        self.queued = False  # it waits for one
+        self.unstarted = False  # none has begun it
+        self.seq = started.seq  # of the next event
         self.at = started.at
         self.seconds = 0.0
         self.spent = Spent()
@@ -115,10 +126,42 @@ class State:
         self.open_calls: dict[str, Progress] = {}  # those of them with no result yet
         self.questions: dict[str, Progress] = {}  # by the id of each Asked
         self.repeats = Repeats(started.unsettled)
+        self.delegated = Spent()  # by the sub-agents that have finished
+
+        self.recalled = self.remembered = False
+        self.plan: Planned | None = None
+        self.routed: Routed | None = None
+        self.node_results: dict[str, CallFinished] = {}  # the latest of each, oldest first
+        self.visits: Counter[tuple[str, str]] = Counter()  # by node and stage
 
     @property
     def id(self) -> str:
         return self.started.run_id
+
+    def total(self, *, reserved: bool = False) -> Spent:
+        """What this run and its sub-agents have spent; if `reserved`, with requests under way."""
+        total = self.spent + self.delegated if self.delegated.usage.input_tokens else self.spent
+        if reserved and self.request:
+            total += reservation(self.request).replace(steps=int(not self.request.aside))
+        for progress in self.open_calls.values():
+            total += progress.child.total(reserved=reserved) if progress.child else Spent()
+        return total
+
+    def walk(self, *, open_only: bool = False) -> Iterator[tuple[str, "State", Progress]]:
+        """Each call here and in sub-agents, with the prefix of its questions' ids, and its run."""
+        for progress in (self.open_calls if open_only else self.calls).values():
+            yield "", self, progress
+            if progress.child:
+                for prefix, state, inner in progress.child.walk(open_only=open_only):
+                    yield f"{progress.call.id}/{prefix}", state, inner
+
+    def waits(self) -> bool:
+        return any(progress.waiting for *_, progress in self.walk(open_only=True))
+
+    def adopt(self, progress: Progress, child: "State") -> None:
+        progress.child = child
+        if progress.finished:
+            self.delegated += child.total(reserved=True)
 
     def question(self, progress: Progress, kind: Question, why: str, definition: str) -> Asked:
         call_id = progress.call.id
@@ -126,7 +169,7 @@ class State:
         return Asked(question_id, call_id, kind, why, definition)
 
     def apply(self, event: Event) -> None:
-        if not isinstance(event, Resumed):  # the time before one was spent waiting
+        if type(event) not in (Resumed, Started):  # the time before these was spent waiting
             self.seconds += max(event.at - self.at, 0)
         self.seq, self.at = event.seq + 1, event.at
         match event:
@@ -154,6 +197,17 @@ class State:
             case Compacted():
                 self.conversation.compact(event)
                 self.aside = self.failure = None
+                if self.plan:
+                    self.conversation.add(Message("user", f"Your plan:\n{self.plan}", "plan"))
+            case Routed():
+                self._routed(event)
+            case Planned():
+                self.plan = event
+            case Recalled():
+                self.recalled = True
+                self.conversation.remind([fact.text for fact in event.facts])
+            case Remembered():
+                self.remembered, self.aside = True, None
             case Started():
                 self._started(event)
             case Configured():
@@ -163,6 +217,11 @@ class State:
                 self.conversation.add(Message("user", event.text, "goal", media=event.media))
             case ModelChosen():
                 self.conversation.choose(event.model)
+            case Queued():
+                self.submitted = self.queued = True
+                self._close_request(billed=True)
+                if event.started:
+                    self.goal, self.unstarted = event.goal, True
             case Resumed():
                 self._resumed(event)
             case Ended():
@@ -172,6 +231,7 @@ class State:
         conversation = self.conversation
         conversation.turn, conversation.position = event.turn, event.position
         conversation.untrusted |= event.untrusted
+        self.submitted = event.seq > 0
         for message in event.history:
             if message.role != "system":  # those are among the instructions
                 conversation.add(message)
@@ -198,14 +258,27 @@ class State:
             message = Message("assistant", event.text, "model", calls, reasoning=event.reasoning)
             conversation.add(message)
         if event.calls:
-            self.turn_calls = [Progress(call) for call in event.calls]
-            self.open_calls = {progress.call.id: progress for progress in self.turn_calls}
-            self.calls |= self.open_calls
+            self._open(event.calls)
             self.answer, self.corrections = "", 0
         else:
             # Asked to go on with an answer that was cut off, a model may start it again instead.
             self.answer += event.text.removeprefix(self.answer)
             self.reply = event
+
+    def _routed(self, event: Routed) -> None:
+        self.routed = event
+        self._open(event.calls)
+        self.visits.update(event.stages)
+        if not event.calls:  # the flow stops here, and whoever resumes it allows more visits
+            self.visits.clear()
+        if event.answer is not None:
+            self.answer, self.reply = event.answer, Replied(event.answer)
+            self.conversation.add(Message("assistant", event.answer, "model"))
+
+    def _open(self, calls: Iterable[Call]) -> None:
+        self.turn_calls = [Progress(call) for call in calls]
+        self.open_calls = {progress.call.id: progress for progress in self.turn_calls}
+        self.calls |= self.open_calls
 
     def _request_failed(self, event: RequestFailed) -> None:
         self._close_request(billed=event.billed)
@@ -237,7 +310,14 @@ class State:
         self.conversation.untrusted |= event.untrusted
         self.conversation.results[event.call_id] = event.digest or event.text
         self.repeats.call_finished(progress.call, progress.started, event, self.spent.steps)
-        if not self.open_calls:
+        if progress.child:
+            self.adopt(progress, progress.child)
+        if self.routed:  # a flow has no model to show results to
+            node, stage = self.routed.stages[self.turn_calls.index(progress)]
+            if stage == "do":
+                self.node_results.pop(node, None)
+                self.node_results[node] = event
+        elif not self.open_calls:
             # Results enter in the order of their calls, whichever finished first.
             for done in self.turn_calls:
                 self.conversation.add(done.as_message())
@@ -250,7 +330,7 @@ class State:
             self.repeats.warnings += 1
         else:
             self.corrections += 1
-        if event.why in ("invalid", "refused"):
+        if event.why in ("invalid", "refused", "unfinished"):
             self.answer = ""
 
     def _resumed(self, event: Resumed) -> None:
@@ -258,7 +338,7 @@ class State:
         if self.ended and self.ended.outcome == "escalated":
             self.failures = self.overflows = self.corrections = 0
             self.repeats.forgive()
-        self.budget, self.ended = event.budget, None
+        self.budget, self.ended, self.resumed, self.queued = event.budget, None, event, False
 
     def _ended(self, event: Ended) -> None:
         self._close_request(billed=True)
@@ -280,6 +360,8 @@ def folding(events: Iterable[Event]) -> Iterator[tuple[Event, State]]:
     for event in events:
         if isinstance(event, Started):
             state = State(event, conversation)
+        elif isinstance(event, Queued) and event.started:
+            state = State(event.started, conversation)
         state.apply(event)
         yield event, state
 

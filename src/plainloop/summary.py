@@ -16,52 +16,61 @@ _NEXT = {
     "asked": "Supply what is missing and resume it, or finish by hand.",
     "guard": "Review what the guard stopped before you resume it.",
     "cancelled": "Resume it if it should go on.",
+    "crashing": "Find out why its process keeps dying, starting with the call not done yet.",
     "superseded": "Nothing. The conversation went on in a later run.",
 }
 
 
 def write(state: State) -> str:
-    ended, calls = state.ended, list(state.calls.values())
-    status = f"{ended.outcome} ({ended.reason})" if ended and ended.reason else None
-    goal = one_line(state.goal.text, 500) if state.goal else "(withheld by a guard)"
-    lines = [
-        f"Run {state.id}: {status or (ended.outcome if ended else 'running')}.",
-        f"Goal: {goal}",
-    ]
-
-    tried = [p for p in calls if p.finished and p.finished.status != "runtime"]
-    earlier = [f"({len(tried) - MAX_TRIED} earlier calls)"] if len(tried) > MAX_TRIED else []
-    lines += _section(
-        "Tried and found", earlier + list(map(_outcome, tried[-MAX_TRIED:])), "nothing"
+    ended = state.ended
+    status = (ended.outcome if ended else "running") + (
+        f" ({ended.reason})" if ended and ended.reason else ""
     )
-    writes = [p for p in calls if p.started and p.started.effect in ("write", "repeatable")]
-    changed = [_outcome(p) for p in writes if p.finished and p.finished.ok]
-    unknown = [_call(p) for p in writes if p.in_doubt]
-    lines += _section("Changed", changed, "nothing for certain" if unknown else "nothing")
-    lines += _section("Outcome unknown, so check before repeating", unknown)
+    goal = one_line(state.goal.text, 500) if state.goal else "(withheld by a guard)"
+    lines = [f"Run {state.id}: {status}.", f"Goal: {goal}"]
+    lines += _section("Plan", [one_line(step, 300) for step in str(state.plan or "").splitlines()])
+    lines += _account(state)
 
-    waiting = [(p, p.waiting) for p in state.open_calls.values() if p.waiting]
-    asks = [
-        f"[{asked.id}] {spell_call(p.call.name, p.call.arguments)}: {asked.why}"
-        for p, asked in waiting
-    ]
+    unfinished = [(prefix, p) for prefix, _, p in state.walk(open_only=True) if not p.child]
+    waiting = [(prefix + p.waiting.id, p.call, p.waiting) for prefix, p in unfinished if p.waiting]
+    asks = [f"[{key}] {spell_call(c.name, c.arguments)}: {asked.why}" for key, c, asked in waiting]
     lines += _section("Waiting for a person", asks)
-    idle = [_call(p) for p in state.open_calls.values() if not (p.waiting or p.in_doubt)]
-    lines += _section("Not done yet", idle)
+    lines += _section(
+        "Not done yet", [_call(p) for _, p in unfinished if not (p.waiting or p.in_doubt)]
+    )
     if ended and ended.reason:
         lines.append(f"Missing: an answer. {one_line(ended.detail, 1000)}")
     lines.append(f"Spent: {spending(state)}")
     if ended and ended.reason:
         lines.append(f"Next: {_NEXT[ended.reason]}")
     elif waiting:
-        doubt = any(asked.kind == "in_doubt" for _, asked in waiting)
+        doubt = any(asked.kind == "in_doubt" for *_, asked in waiting)
         settle = " For an unknown outcome, find out what happened and record it." if doubt else ""
         lines.append(f"Next: Approve or deny each waiting call by its id.{settle}")
     return "\n".join(lines)
 
 
+def for_a_model(state: State) -> str:
+    """What a director hears of a sub-agent that did not finish. No id or figure varies in it."""
+    return "\n".join([*_account(state), one_line(state.ended.detail if state.ended else "", 500)])
+
+
+def _account(state: State) -> list[str]:
+    calls = [progress for *_, progress in state.walk()]
+    tried = [p for p in calls if p.finished and p.finished.status != "runtime"]
+    earlier = [f"({len(tried) - MAX_TRIED} earlier calls)"] if len(tried) > MAX_TRIED else []
+    writes = [p for p in calls if p.started and p.started.effect in ("write", "repeatable")]
+    changed = [_outcome(p) for p in writes if p.finished and p.finished.ok]
+    unknown = [_call(p) for p in writes if p.in_doubt]
+    return [
+        *_section("Tried and found", earlier + list(map(_outcome, tried[-MAX_TRIED:])), "nothing"),
+        *_section("Changed", changed, "nothing for certain" if unknown else "nothing"),
+        *_section("Outcome unknown, so check before repeating", unknown),
+    ]
+
+
 def spending(state: State) -> str:
-    spent = state.spent
+    spent = state.total()
     about = "at most " if spent.estimated else ""
     cost = "price unknown" if spent.unpriced else f"{about}{spent.cents:.2f} cents"
     steps = f"{spent.steps} step{'s' * (spent.steps != 1)}"

@@ -13,9 +13,10 @@ import inspect
 import os
 import queue
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
-from typing import Any, TypeVar
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _IDLE_SECONDS = 30
@@ -144,6 +145,18 @@ def block_on(work: Awaitable[T]) -> T:
         concurrent.futures.wait([outcome], 2)  # let the run record that it was cancelled
         raise
     return outcome.result()
+
+
+def blocking(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], T]:
+    """The blocking form of an async method."""
+
+    @functools.wraps(method, assigned=["__doc__", "__module__"])
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return block_on(method(self, *args, **kwargs))
+
+    return call
 
 
 def block_on_each(batches: AsyncGenerator[list[T], None]) -> Generator[T, None, None]:

@@ -15,8 +15,12 @@ from plainloop.events import (
     Ended,
     Event,
     Noted,
+    Planned,
+    Recalled,
+    Remembered,
     Replied,
     RequestFailed,
+    Routed,
     TextDelta,
 )
 from plainloop.result import Result
@@ -40,7 +44,12 @@ def out_json(value: Any) -> None:
 def lines_for(event: Event) -> list[str]:
     """What a person following a run would want to read about an event."""
     match event:
-        case Replied():
+        case Planned():
+            return [f"   {one_line(step, 200)}" for step in str(event).splitlines()]
+        case Recalled() | Remembered():
+            verb = type(event).__name__.lower()
+            return [f"   {verb}: {one_line(fact.text, 200)}" for fact in event.facts]
+        case Replied() | Routed():
             return [f"-> {one_line(spell_call(c.name, c.arguments), 300)}" for c in event.calls]
         case CallFinished(status="runtime"):
             return []

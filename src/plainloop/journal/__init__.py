@@ -30,6 +30,7 @@ class RunRecord(Value, frozen=True, omit_defaults=False):
     started: float  # seconds since 1970
     updated: float
     parent: str | None = None  # the run that it works for
+    unstarted: bool = False  # submitted, and not yet begun by a worker
 
 
 class Filters(TypedDict, total=False):
@@ -39,6 +40,7 @@ class Filters(TypedDict, total=False):
     thread: str | None
     outcome: str | None
     reason: str | None
+    parent: str | None  # without this or an id, only runs that have no parent are listed
     older_than: timedelta | datetime | None  # by the run's last start or end
     limit: int | None
 
@@ -53,7 +55,8 @@ class Journal(Protocol):
         """Store all of the events or none; if `durable`, so that a power cut cannot lose them.
 
         Raises RunBusy if an event's `seq`, or a new run's turn in its thread, is taken. That rule
-        settles every race. A run's first events create and claim it.
+        settles every race. A run's first events create and claim it. A back end with a queue
+        adds a job, in the same transaction, if the last event is `Queued`.
         """
 
     async def claim(self, run_id: str) -> bool:
@@ -73,13 +76,14 @@ class Journal(Protocol):
     async def read_earlier(self, started: Started) -> list[Event]:
         """The events of the turns of a thread from `started.since` to before `started.turn`."""
 
-    async def last_of_thread(self, user: str | None, thread: str) -> RunRecord | None: ...
+    async def end_of_thread(self, user: str | None, thread: str) -> list[RunRecord]:
+        """The last run of a thread that has begun, and the unstarted ones after it, in order."""
 
     async def runs(self, **filters: Unpack[Filters]) -> list[RunRecord]:
         """Newest first."""
 
     async def delete(self, run_ids: Sequence[str]) -> None:
-        """Remove the runs for good, or raise RunBusy and remove none."""
+        """Remove the runs and their sub-agents' for good, or raise RunBusy and remove none."""
 
     async def aclose(self) -> None:
         """Release connections. The journal opens again if it is used."""
@@ -96,8 +100,12 @@ def open_journal(store: Store) -> Journal:
         store = os.environ.get("PLAINLOOP_STORE") or DEFAULT_STORE
     if isinstance(store, str | os.PathLike):
         path = os.fspath(store)
+        if path.lower().startswith(("postgresql://", "postgres://")):
+            from plainloop.journal.postgres import PostgresJournal
+
+            return PostgresJournal(path)
         if "://" in path or not path:
-            raise SetupError('store must be the path of a SQLite file, or ":memory:".')
+            raise SetupError('store must be a SQLite path, ":memory:" or a postgresql:// URL.')
         return SQLiteJournal(path)
     if not isinstance(store, Journal):
         raise SetupError(f"store must be a path or a Journal, not {type(store).__name__}.")

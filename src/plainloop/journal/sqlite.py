@@ -18,12 +18,30 @@ from plainloop.journal.presence import Presence
 
 _FIELDS = RunRecord.__struct_fields__
 _COLUMNS = ", ".join(_FIELDS)
-_CHANGING = ("outcome", "reason", "steps", "tokens", "cost_cents", "seconds", "updated")
+_CHANGING = (
+    "outcome",
+    "reason",
+    "steps",
+    "tokens",
+    "cost_cents",
+    "seconds",
+    "updated",
+    "unstarted",
+)
 _INSERT_RUN = f"INSERT INTO runs ({_COLUMNS}, holder) VALUES ({'?, ' * len(_FIELDS)}?)"
 _UPDATE_RUN = f"UPDATE runs SET {' = ?, '.join(_CHANGING)} = ?, holder = ? WHERE number = ?"
 _INSERT_COMMIT = "INSERT INTO commits VALUES (?, CAST(? AS TEXT), ?)"
 _INSERT_SETUP = "INSERT OR IGNORE INTO setups VALUES (?, CAST(? AS TEXT))"
 _IN_THREAD = "thread = ? AND quote(user) = quote(?)"
+_END_OF_THREAD = f"""
+    SELECT {_COLUMNS} FROM runs WHERE {_IN_THREAD} AND turn >= coalesce(
+        (SELECT turn FROM runs WHERE {_IN_THREAD} AND NOT unstarted ORDER BY turn DESC LIMIT 1), 0
+    ) ORDER BY turn
+"""
+_TREE = """
+    WITH RECURSIVE tree(id) AS (SELECT ? UNION SELECT runs.id FROM runs, tree ON parent = tree.id)
+    SELECT number, id, holder FROM runs WHERE id IN tree
+"""
 _READ = """
     SELECT CAST(events AS BLOB), CAST(setups.body AS BLOB) FROM runs
     CROSS JOIN commits ON key >= (number << 32) + ? AND key < (number + 1) << 32
@@ -113,13 +131,14 @@ class SQLiteJournal:
         turns = started.since, started.turn
         return codec.decode(await self._query(sql, 0, started.thread, started.user, *turns))
 
-    async def last_of_thread(self, user: str | None, thread: str) -> RunRecord | None:
-        sql = f"SELECT {_COLUMNS} FROM runs WHERE {_IN_THREAD} ORDER BY turn DESC LIMIT 1"
-        return next((RunRecord(*row) for row in await self._query(sql, thread, user)), None)
+    async def end_of_thread(self, user: str | None, thread: str) -> list[RunRecord]:
+        rows = await self._query(_END_OF_THREAD, thread, user, thread, user)
+        return list(map(_record, rows))
 
     async def runs(self, **filters: Unpack[Filters]) -> list[RunRecord]:
         limit = filters.pop("limit", None)
-        conditions, values = ["1"], list[object]()
+        top_level = filters.get("id") is None and filters.get("parent") is None
+        conditions, values = ["+parent IS NULL" if top_level else "1"], list[object]()
         for name, value in filters.items():
             if name not in Filters.__annotations__:  # only these names ever reach the SQL
                 known = ", ".join(Filters.__annotations__)
@@ -130,15 +149,15 @@ class SQLiteJournal:
         where = " AND ".join(conditions)
         sql = f"SELECT {_COLUMNS} FROM runs WHERE {where} ORDER BY number DESC LIMIT ?"
         rows = await self._query(sql, *values, -1 if limit is None else limit)
-        return [RunRecord(*row) for row in rows]
+        return list(map(_record, rows))
 
     async def delete(self, run_ids: Sequence[str]) -> None:
         def remove(db: sqlite3.Connection) -> None:
             with transaction(db):
                 for run_id in run_ids:
-                    gone = db.execute("SELECT number, holder FROM runs WHERE id = ?", [run_id])
-                    for number, holder in gone.fetchall():
-                        if self._is_held(run_id, holder):
+                    gone = db.execute(_TREE, [run_id])
+                    for number, member, holder in gone.fetchall():
+                        if self._is_held(member, holder):
                             raise RunBusy(f"Run {run_id} is in progress: cancel it, then delete.")
                         keys = number << 32, (number + 1) << 32
                         db.execute("DELETE FROM commits WHERE key >= ? AND key < ?", keys)
@@ -171,6 +190,10 @@ class SQLiteJournal:
         if not self.database.exists:  # looking creates nothing
             return []
         return await self.database.run(lambda db: db.execute(sql, values).fetchall())
+
+
+def _record(row: Sequence[Any]) -> RunRecord:
+    return RunRecord(*row[:-1], bool(row[-1]))  # type: ignore[call-arg]
 
 
 def _cutoff(age: object) -> float:

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 from plainloop import compaction
 from plainloop.errors import Stop
-from plainloop.events import CallFinished, Effect
+from plainloop.events import CallFinished, CallStarted, Effect
 from plainloop.messages import Call, Json
+from plainloop.state import Progress
 from plainloop.text import head
 from plainloop.tools.tool import Tool
 
@@ -20,8 +21,9 @@ class ManagedTool(Tool):
     def effect(self) -> Effect:
         return "managed"
 
-    async def perform(self, run: "Run", call: Call, arguments: dict[str, Any]) -> None:
-        await self.fn(run, call, **arguments)
+    async def perform(self, run: "Run", progress: Progress, arguments: dict[str, Any]) -> None:
+        run.record(CallStarted(progress.call.id, self.name, "managed"))
+        await self.fn(run, progress.call, **arguments)
 
 
 class Builtin(ManagedTool):

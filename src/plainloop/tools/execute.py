@@ -79,14 +79,15 @@ async def execute(run: Run, jobs: list[Job]) -> None:
 async def _perform(run: Run, job: Job) -> None:
     tool, call = job.tool, job.call
     if isinstance(tool, ManagedTool):
-        run.record(CallStarted(call.id, tool.name, "managed"))
-        await tool.perform(run, call, job.arguments)
+        await tool.perform(run, job.progress, job.arguments)
         return
     writes, start = not tool.read_only, time.perf_counter()
     for attempt in range(tool.retries + 1):
-        if writes and run.feed:  # a reader who walks away before this point prevents the write
+        if (
+            writes and run.parts.feed
+        ):  # a reader who walks away before this point prevents the write
             await run.commit()
-            await run.feed.drained()
+            await run.parts.feed.drained()
         run.record(CallStarted(call.id, tool.name, tool.effect, job.signature if writes else ""))
         await run.commit(durable=writes)
 
@@ -121,7 +122,7 @@ async def _attempt(run: Run, job: Job) -> tuple[Any, BaseException | None]:
         return msgspec.structs.replace(run.context, idempotency_key=key)
 
     try:
-        return await job.tool.invoke(job.arguments, context), None
+        return await run.parts.effects.invoke(run, job, context), None
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         task = asyncio.current_task()
         if task and task.cancelling():  # the run itself is being cancelled, or is out of time
@@ -175,7 +176,7 @@ def _failure(job: Job, error: BaseException) -> CallFinished:
 
 async def finish(run: Run, result: CallFinished) -> None:
     """Record a result, after the guard has seen it, with a limit on what the model is shown."""
-    if run.guard:
+    if run.parts.guards:
         try:
             result = await _screened(run, result)
         except Stop:

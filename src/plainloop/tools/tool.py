@@ -208,6 +208,10 @@ def tool(
     """
     if fn is None:
         return lambda fn: tool(fn, **marks)
+    if as_tool := getattr(fn, "as_tool", None):  # an agent
+        fn = as_tool()
+    elif hasattr(fn, "marked") and not isinstance(fn, Tool):  # a source of tools
+        return fn.marked(**marks)  # type: ignore[no-any-return]
     if not callable(fn):
         raise SetupError(f"{fn!r} is not a tool: pass a function, or give tool() only keywords.")
     base = fn if isinstance(fn, Tool) else Tool(signature.name_of(fn), None, None, fn)

@@ -1,0 +1,32 @@
+"""The four places where a run touches the world. Replay and evaluation put their own in."""
+
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+from plainloop.messages import ModelInfo
+from plainloop.protocol import ChatModel, OnText, Reply, Request
+from plainloop.tools.tool import Context
+
+if TYPE_CHECKING:
+    from plainloop.run import Run
+    from plainloop.tools.execute import Job
+
+
+class Effects:
+    """A run hands its own down to its sub-agents."""
+
+    leaving = False  # set by a worker that shuts down: a cancelled run goes back to the queue
+
+    def prepare(self, model: ChatModel, run: "Run | None") -> Awaitable[ModelInfo]:
+        """`run` is None for the check of the set-up, before a run begins."""
+        return model.prepare()
+
+    def complete(self, run: "Run", request: Request, on_text: OnText | None) -> Awaitable[Reply]:
+        assert run.model
+        return run.model.complete(request, on_text)
+
+    def invoke(self, run: "Run", job: "Job", context: Callable[[], Context]) -> Awaitable[Any]:
+        return job.tool.invoke(job.arguments, context)
+
+    def memory(self, run: "Run", memory: Any) -> Any:
+        return memory
