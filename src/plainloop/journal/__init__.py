@@ -1,6 +1,7 @@
 """The journal seam: where events are kept. SQLite is the default."""
 
 import os
+import re
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Literal, Protocol, TypedDict, Unpack, runtime_checkable
@@ -33,6 +34,16 @@ class RunRecord(Value, frozen=True, omit_defaults=False):
     unstarted: bool = False  # submitted, and not yet begun by a worker
 
 
+class Day(Value, frozen=True, omit_defaults=False):
+    """The runs with no parent that started on one day, and have one outcome."""
+
+    day: int  # whole periods of 86,400 seconds after the `since` that was asked for
+    outcome: Outcome | Literal["running"]
+    runs: int
+    cost_cents: float  # of those whose price is known
+    unpriced: int  # how many have none
+
+
 class Filters(TypedDict, total=False):
     id: str | None
     agent: str | None
@@ -42,6 +53,8 @@ class Filters(TypedDict, total=False):
     reason: str | None
     parent: str | None  # without this or an id, only runs that have no parent are listed
     older_than: timedelta | datetime | None  # by the run's last start or end
+    search: str | None  # a part of the listed goal, in either letter case: see `like_pattern`
+    before: str | None  # for paging: the runs listed after the one with this id (none if unknown)
     limit: int | None
 
 
@@ -82,6 +95,9 @@ class Journal(Protocol):
     async def runs(self, **filters: Unpack[Filters]) -> list[RunRecord]:
         """Newest first."""
 
+    async def days(self, since: float, agent: str | None, user: str | None) -> list[Day]:
+        """Totals of the runs that started at or after `since`, in any order. None is "any"."""
+
     async def delete(self, run_ids: Sequence[str]) -> None:
         """Remove the runs and their sub-agents' for good, or raise RunBusy and remove none."""
 
@@ -90,6 +106,13 @@ class Journal(Protocol):
 
 
 Store = str | os.PathLike[str] | Journal | None
+
+
+def like_pattern(search: object) -> str:
+    """The `search` filter for SQL's LIKE, with a backslash as the escape."""
+    if not (isinstance(search, str) and search):  # it would match, and delete, every run
+        raise SetupError("search must be some text, or None.")
+    return "%" + re.sub(r"[\\%_]", r"\\\g<0>", search.replace("\0", " ")) + "%"
 
 
 def open_journal(store: Store) -> Journal:

@@ -12,7 +12,7 @@ import msgspec
 
 from plainloop.errors import RunBusy, SetupError, StoreError
 from plainloop.events import Event, Started
-from plainloop.journal import Filters, RunRecord, codec
+from plainloop.journal import Day, Filters, RunRecord, codec, like_pattern
 from plainloop.journal.database import Database, transaction
 from plainloop.journal.presence import Presence
 
@@ -41,6 +41,17 @@ _END_OF_THREAD = f"""
 _TREE = """
     WITH RECURSIVE tree(id) AS (SELECT ? UNION SELECT runs.id FROM runs, tree ON parent = tree.id)
     SELECT number, id, holder FROM runs WHERE id IN tree
+"""
+_CONDITIONS = {
+    "older_than": "updated < ?",
+    "search": "goal LIKE ? ESCAPE '\\'",
+    "before": "number < (SELECT number FROM runs WHERE id = ?)",
+}
+_DAYS = """
+    SELECT CAST((started - ?1) / 86400 AS INTEGER), outcome, count(*), total(cost_cents),
+        count(*) - count(cost_cents)
+    FROM runs WHERE started >= ?1 AND +parent IS NULL
+        AND (?2 IS NULL OR agent = ?2) AND (?3 IS NULL OR user = ?3) GROUP BY 1, 2
 """
 _READ = """
     SELECT CAST(events AS BLOB), CAST(setups.body AS BLOB) FROM runs
@@ -144,12 +155,16 @@ class SQLiteJournal:
                 known = ", ".join(Filters.__annotations__)
                 raise SetupError(f"There is no filter {name!r}; the filters are {known}.")
             if value is not None:
-                conditions.append("updated < ?" if name == "older_than" else f"{name} = ?")
-                values.append(_cutoff(value) if name == "older_than" else value)
+                conditions.append(_CONDITIONS.get(name, f"{name} = ?"))
+                convert = {"older_than": _cutoff, "search": like_pattern}.get(name)
+                values.append(convert(value) if convert else value)
         where = " AND ".join(conditions)
         sql = f"SELECT {_COLUMNS} FROM runs WHERE {where} ORDER BY number DESC LIMIT ?"
         rows = await self._query(sql, *values, -1 if limit is None else limit)
         return list(map(_record, rows))
+
+    async def days(self, since: float, agent: str | None, user: str | None) -> list[Day]:
+        return [Day(*row) for row in await self._query(_DAYS, since, agent, user)]
 
     async def delete(self, run_ids: Sequence[str]) -> None:
         def remove(db: sqlite3.Connection) -> None:
