@@ -1,6 +1,7 @@
 """`plainloop memory list|add|search|forget`."""
 
 import argparse
+import logging
 from datetime import datetime
 from typing import TYPE_CHECKING
 
@@ -27,6 +28,7 @@ def memory(args: argparse.Namespace) -> int:
     """List, add, search or forget long-term facts."""
     from plainloop.memory import Memory
 
+    logging.getLogger("plainloop.memory").setLevel(logging.WARNING)  # say if the embedder fails
     text, user = " ".join(args.words), args.user
     if args.action in ("add", "search") and not text.strip():
         raise SetupError(f'Give the text too, as in: plainloop memory {args.action} "peanuts".')

@@ -73,7 +73,7 @@ class Embedder:
         if self._unrelated[0] != name:
             self._unrelated = await self.embed(UNRELATED)
         mean, spread = mean_and_spread([similarity(query, other) for other in self._unrelated[1]])
-        return mean + max(0.25 * (1 - mean), 3 * spread, 0.01)
+        return mean + max(0.3 * (1 - mean), 3 * spread, 0.01)
 
     async def _call(self, texts: list[str]) -> list[bytes]:
         vectors = await resolved(await in_thread(self._function, texts))
@@ -122,7 +122,6 @@ class _Endpoint:
         url = at.url.with_path(f"{at.url.path.rstrip('/')}/embeddings", keep_query=True)
         options = {"model": at.model, "encoding_format": "float", **model._options}
         headers = at.headers | options.pop("extra_headers", {})
-        options |= options.pop("extra_body", {})
         self._address = self._address or Address(url, headers, min(model._timeout, TIMEOUT))
         size = 256 if url.host == "api.openai.com" else 10  # DashScope refuses 11
         for start in range(0, len(texts), size):

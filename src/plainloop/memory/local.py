@@ -10,7 +10,7 @@ from plainloop.errors import SetupError, missing_extra
 
 EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 RERANKER = "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1"
-RERANK_TOKENS = 1000  # the time that reranking takes is in proportion to these
+RERANK_TOKENS = 750  # the time that reranking takes is in proportion to these
 START, END, UNKNOWN = 0, 2, 3
 
 _loading = threading.Lock()
@@ -35,6 +35,8 @@ def rerank(query: str, texts: list[str]) -> list[float]:
 
 class _Model:
     def __init__(self, repo: str) -> None:
+        # Its builds report their use to Microsoft unless this is set before they load.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime
         import sentencepiece
 
@@ -43,7 +45,6 @@ class _Model:
         options = onnxruntime.SessionOptions()
         # Texts this short gain little from more threads, and lose much on a busy machine.
         options.intra_op_num_threads = 1
-        onnxruntime.disable_telemetry_events()
         self._session = onnxruntime.InferenceSession(
             folder / "model.onnx", options, ["CPUExecutionProvider"]
         )

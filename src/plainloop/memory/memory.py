@@ -1,17 +1,19 @@
 """`Memory`: facts that outlast a run, found again by their words and their meaning."""
 
+import contextlib
 import hashlib
 import logging
+import math
 import os
 import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
-from plainloop.errors import SetupError, StoreError
-from plainloop.memory.embedders import Embedder
+from plainloop.errors import ModelError, SetupError, StoreError
+from plainloop.memory.embedders import PROBE, Embedder
 from plainloop.memory.index import Index
 from plainloop.memory.store import Fact, Row, open_store
 from plainloop.memory.words import fold, telling_terms, terms
@@ -26,7 +28,7 @@ BATCH = 250
 CANDIDATES = 100  # by words, and as many by vectors
 MAX_RELEVANT = 10
 USERS_HELD = 256
-FUSED_WEIGHT = 1.0  # of the first ranking, beside the reranker's score
+RERANK_WEIGHT = 1.5  # beside the first ranking
 
 log = logging.getLogger("plainloop.memory")
 
@@ -66,15 +68,13 @@ class Memory:
         owner, key, source = _name("user", user), _name("key", key), _name("source", source)
         rows = await in_thread(_rows, text_or_texts, key or None, source or None)
         stored: dict[str, Row] = {}
-        for start in range(0, len(rows), BATCH):
-            batch = await self._store.put(owner, rows[start : start + BATCH])
-            stored.update((row.digest, row) for row in batch)
+        for batch in _batches(rows):
+            stored.update((row.digest, row) for row in await self._store.put(owner, batch))
         if embedder := self._embedder:  # only now, so that its failure loses nothing
             new = [row for row in stored.values() if row.embedder != (embedder.name or None)]
-            try:
-                await self._embed(embedder, owner, new)
-            except Exception as error:
-                _go_on_by_words(error)
+            with _or_by_words():
+                for batch in _batches(new):
+                    await self._embed(embedder, owner, batch)
         return [stored.get(row.digest, row).fact() for row in rows]
 
     async def arecall(self, query: str, top_k: int = 3, *, user: str | None = None) -> list[Fact]:
@@ -105,7 +105,8 @@ class Memory:
         """The user's facts, newest first."""
         limit = None if limit is None else _count("limit", limit)
         rows = (await self._store.changes(_name("user", user), None)).rows
-        return [row.fact() for row in sorted(rows, key=lambda row: -row.created)[:limit]]
+        newest = await in_thread(sorted, rows, key=lambda row: -row.created)
+        return await in_thread(lambda: [row.fact() for row in newest[:limit]])
 
     async def ausers(self) -> list[str]:
         """The named users who have facts."""
@@ -148,13 +149,11 @@ class Memory:
         similar: dict[str, float] = {}
         bar, rerank = 1.0, None
         if embedder := self._embedder:
-            try:
+            with _or_by_words():
                 name, [vector] = await embedder.embed([query])
                 similar = await self._nearest(embedder, owner, name, vector, limit)
                 bar = await embedder.bar(name, vector) if only_relevant else bar
                 rerank = embedder.rerank
-            except Exception as error:
-                _go_on_by_words(error)
 
         def choose() -> list[Fact]:
             ranked = index.rank(query, similar, limit)
@@ -169,7 +168,7 @@ class Memory:
                 second = rerank(query, [row.text for _, row in ranked])
                 for place, opinion in enumerate(second):
                     score, row = ranked[place]
-                    ranked[place] = score + (opinion - min(second)) / FUSED_WEIGHT, row
+                    ranked[place] = score + RERANK_WEIGHT * (opinion - min(second)), row
                 ranked.sort(key=lambda pair: -pair[0])
             return [row.fact(score) for score, row in ranked[:count]]
 
@@ -195,34 +194,54 @@ class Memory:
         behind = await in_thread(index.not_embedded_by, name)
         if behind and index.catching_up.acquire(blocking=False):
             try:
-                await self._embed(embedder, owner, behind, show=True)
-            except Exception as error:
-                _go_on_by_words(error)
+                with _or_by_words():
+                    await self._catch_up(embedder, owner, behind)
             finally:
                 index.catching_up.release()
             index = await self._index(owner)
         found = await self._store.nearest(owner, name, vector, limit)
         return await in_thread(index.nearest, name, vector, limit) if found is None else found
 
-    async def _embed(
-        self, embedder: Embedder, owner: str, rows: Sequence[Row], *, show: bool = False
-    ) -> None:
+    async def _catch_up(self, embedder: Embedder, owner: str, rows: Sequence[Row]) -> None:
         """Each batch is stored as it is done, so an interruption loses no work."""
-        shown = time.monotonic()
-        for start in range(0, len(rows), BATCH):
-            batch = rows[start : start + BATCH]
-            name, vectors = await embedder.embed([row.text for row in batch])
-            await self._store.attach(owner, name, {r.id: vectors[n] for n, r in enumerate(batch)})
-            done = start + len(batch)
-            if show and (not start or done == len(rows) or time.monotonic() > shown + 2):
+        batches, done, shown = _batches(rows), 0, -math.inf
+        while batches:
+            batch = batches.pop()
+            try:
+                await self._embed(embedder, owner, batch)
+            except Exception as error:
+                # If the embedder works, it refuses a fact, which must not hold up the others.
+                passing = isinstance(error, ModelError) and error.kind == "transient"
+                if passing or isinstance(error, StoreError):
+                    raise
+                await embedder.embed([PROBE])
+                if half := len(batch) // 2:
+                    batches += batch[:half], batch[half:]
+                else:
+                    log.warning("The embedder refuses fact %s. %s", batch[0].id, describe(error))
+                continue
+            done += len(batch)
+            if not batches or time.monotonic() > shown + 2:
                 print(f"Re-embedding facts: {done}/{len(rows)}", file=sys.stderr)
                 shown = time.monotonic()
 
+    async def _embed(self, embedder: Embedder, owner: str, rows: Sequence[Row]) -> None:
+        name, vectors = await embedder.embed([row.text for row in rows])
+        await self._store.attach(owner, name, {row.id: vectors[n] for n, row in enumerate(rows)})
 
-def _go_on_by_words(error: Exception) -> None:
-    if isinstance(error, SetupError | StoreError):
-        raise error
-    log.warning("The embedder failed, so words stand in until it works. %s", describe(error))
+
+@contextlib.contextmanager
+def _or_by_words() -> Iterator[None]:
+    try:
+        yield
+    except (SetupError, StoreError):
+        raise
+    except Exception as error:
+        log.warning("The embedder failed, so words stand in until it works. %s", describe(error))
+
+
+def _batches(rows: Sequence[Row]) -> list[Sequence[Row]]:
+    return [rows[start : start + BATCH] for start in range(0, len(rows), BATCH)]
 
 
 def _rows(given: str | Iterable[str], key: str | None, source: str | None) -> list[Row]:

@@ -38,6 +38,7 @@ Work = Callable[[Any], Awaitable[Any]]
 
 # A pool belongs to one event loop, and a Memory to none. So each process has a loop for the pools.
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
+_pools: dict[tuple[int, str], Any] = {}  # by process too, since a forked child must not use ours
 _starting = threading.Lock()
 
 
@@ -54,7 +55,6 @@ class PostgresStore(SQLStore):
 
     def __init__(self, url: str) -> None:
         self._url = url
-        self._pools: dict[int, Any] = {}  # by process, since a forked child must not use ours
         conceal(unquote(url.rpartition("@")[0].partition("://")[2].partition(":")[2]))
 
     async def read(self, sql: str, *values: object) -> list[Any]:
@@ -82,7 +82,7 @@ class PostgresStore(SQLStore):
         return dict(await self.read(sql, owner, embedder, _floats(vector), limit))
 
     async def aclose(self) -> None:
-        if (pool := self._pools.pop(os.getpid(), None)) is not None:
+        if (pool := _pools.pop((os.getpid(), self._url), None)) is not None:
             await _on_own_loop(pool.close())
 
     async def _run(self, work: Work, *, again: bool = True) -> Any:
@@ -98,8 +98,9 @@ class PostgresStore(SQLStore):
             ) from None
 
     async def _pool(self) -> Any:
-        if os.getpid() in self._pools:
-            return self._pools[os.getpid()]
+        key = os.getpid(), self._url
+        if (pool := _pools.get(key)) is not None:
+            return pool
         try:
             pool = await asyncpg.create_pool(
                 self._url, min_size=1, max_size=5, timeout=10, command_timeout=60, init=_set_up
@@ -109,7 +110,7 @@ class PostgresStore(SQLStore):
                 "Write the store as postgresql://user:password@host:port/database, with any "
                 "punctuation in the password percent-encoded."
             ) from None
-        if (first := self._pools.setdefault(os.getpid(), pool)) is not pool:
+        if (first := _pools.setdefault(key, pool)) is not pool:
             await pool.close()
         return first
 

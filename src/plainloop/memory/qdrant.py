@@ -125,8 +125,14 @@ class QdrantStore:
 
     @_operation
     def users(self, limit: int) -> list[str]:
-        owners = self._client.facet(self._collection(FACTS), "owner", limit=min(limit, 10**5) + 1)
-        return sorted(str(hit.value) for hit in owners.hits if hit.value and hit.count)[:limit]
+        seen = {""}
+        while len(seen) <= limit:
+            others = models.Filter(must_not=_where(owner=list(seen)).must)
+            page, _ = self._client.scroll(self._collection(FACTS), others, limit=min(limit, 2000))
+            if not page:
+                break
+            seen.update((point.payload or {})["owner"] for point in page)
+        return sorted(seen)[1 : limit + 1]
 
     @_operation
     def aclose(self) -> None:

@@ -79,7 +79,8 @@ class SQLStore(abc.ABC):
         rows = await self.read(
             f"SELECT {self.columns} FROM plainloop_facts WHERE owner = $1", owner
         )
-        return Changes(last[0][0] if last else None, [Row(*row) for row in rows], None)
+        everything = await in_thread(lambda: [Row(*row) for row in rows])
+        return Changes(last[0][0] if last else None, everything, None)
 
     async def remove(self, owner: str | None, fact_id: str | None) -> int:
         match, value = ("owner = $1", owner) if fact_id is None else ("id = $1", fact_id)

@@ -7,11 +7,14 @@ import operator
 import re
 import unicodedata
 from collections import defaultdict
+from collections.abc import Iterable
 
 import Stemmer
 
 MAX_QUERY_TERMS = 64
+CROWD = 1000  # facts that share a term
 LENGTH_PENALTY = 0.25
+FILLER_WEIGHT = 0.2
 
 # Chinese, Japanese, Korean and Thai, where spaces do not set words apart.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U000323af"
@@ -59,7 +62,7 @@ def telling_terms(text: str) -> set[str]:
             found.add(_stem(word))
         for part in filter(None, _FILLER_CHARACTERS.split(run)):
             found.update(_pairs(part) or part)
-    return found
+    return found or terms(text) & {"like", "喜欢", "叫"}  # as in "What do I like?"
 
 
 def _runs(text: str) -> list[tuple[str, str]]:
@@ -75,6 +78,9 @@ def _pairs(run: str) -> list[str]:
 @functools.lru_cache(50_000)
 def _stem(word: str) -> str:
     return str(Stemmer.Stemmer("english", 0).stemWord(word))  # threads cannot share a stemmer
+
+
+_FILLER_STEMS = frozenset(map(_stem, _FILLER_WORDS))
 
 
 class WordIndex:
@@ -103,25 +109,30 @@ class WordIndex:
         weighted = self._weigh(query)
         to_come = sum(weight for weight, _ in weighted)
         scores: dict[int, float] = {}
-        closed = False
         for weight, having in weighted:
-            if len(scores) > limit and len(having) > 1000:
-                # Once the remaining terms cannot lift a new fact into the best, skip their crowds.
-                bar = heapq.nlargest(limit, scores.values())[-1] - to_come
-                if bar > 0:
-                    closed, scores = True, {n: score for n, score in scores.items() if score >= bar}
-            for number in having.intersection(scores) if closed else having:
+            matched: Iterable[int] = having
+            if len(having) > CROWD:
+                bar = heapq.nlargest(limit, scores.values())[-1] if len(scores) >= limit else 0
+                if bar > to_come:  # the remaining terms cannot lift a new fact into the best
+                    scores = {n: score for n, score in scores.items() if score + to_come >= bar}
+                    matched = having.intersection(scores)
+                elif len(having) > len(self._lengths) / 2:  # it says too little to visit them all
+                    newest = [] if bar else sorted(having)[-max(limit, CROWD) :]
+                    matched = having.intersection([*scores, *newest])
+            for number in matched:
                 scores[number] = scores.get(number, 0) + weight
             to_come -= weight
-        best = heapq.nlargest(limit, zip(scores.values(), scores, strict=True))
+        # Backwards, since a heap is slowest when each entry beats the last.
+        best = heapq.nlargest(limit, zip(reversed(scores.values()), reversed(scores), strict=True))
         per_term = LENGTH_PENALTY * len(self._lengths) / max(self._total_length, 1)
         return {n: s / (1 - LENGTH_PENALTY + per_term * self._lengths[n]) for s, n in best}
 
     def _weigh(self, query: str) -> list[tuple[float, set[int]]]:
-        """The weight of each term and the facts that have it, weightiest first."""
-        telling, weighted = telling_terms(query), []
+        """Each term's weight and the facts that have it. A term of just one fact weighs 1."""
+        count, weighted = len(self._lengths), []
         for term in sorted(terms(query) & self._having.keys()):
             having = self._having[term]
-            rarity = math.log((len(self._lengths) + 1) / (len(having) + 0.5))
-            weighted.append((rarity * (1 if term in telling else 0.5), having))
+            rarity = math.log((count + 1) / (len(having) + 0.5)) / math.log((count + 1) / 1.5)
+            filler = term in _FILLER_STEMS or _FILLER_CHARACTERS.fullmatch(term)
+            weighted.append((rarity * FILLER_WEIGHT if filler else rarity, having))
         return sorted(weighted, key=lambda pair: -pair[0])[:MAX_QUERY_TERMS]
