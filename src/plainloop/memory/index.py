@@ -74,8 +74,9 @@ class Index:
                 unmatched = [0.0] * (min(limit, len(self)) - len(scores))
                 scores = _standardise(scores, unmatched, LEAST_WORD_SPREAD)
                 near = {self._numbers[i]: s for i, s in similar.items() if i in self._numbers}
+                trust = len(near) / (len(near) + 3)  # among a few, one stands out by chance
                 for number, score in _standardise(near, [], 0.001).items():
-                    scores[number] = scores.get(number, 0) + score
+                    scores[number] = scores.get(number, 0) + trust * score
             ranked = [(score, self._rows[number]) for number, score in scores.items()]
         return sorted(ranked, key=lambda pair: (-pair[0], -pair[1].created))
 

@@ -9,12 +9,12 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 
-import Stemmer
+import snowballstemmer
 
 MAX_QUERY_TERMS = 64
 CROWD = 1000  # facts that share a term
 LENGTH_PENALTY = 0.25
-FILLER_WEIGHT = 0.2
+FILLER_WEIGHT = 0.1
 
 # Chinese, Japanese, Korean and Thai, where spaces do not set words apart.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U000323af"
@@ -77,7 +77,9 @@ def _pairs(run: str) -> list[str]:
 
 @functools.lru_cache(50_000)
 def _stem(word: str) -> str:
-    return str(Stemmer.Stemmer("english", 0).stemWord(word))  # threads cannot share a stemmer
+    if not word.isalpha() or len(word) > 30:
+        return word
+    return str(snowballstemmer.stemmer("english").stemWord(word))  # threads cannot share one
 
 
 _FILLER_STEMS = frozenset(map(_stem, _FILLER_WORDS))
