@@ -186,6 +186,8 @@ class Agent:
 
     async def acancel(self, run_id: str) -> Result:
         """Stop a run, in whichever process it is, and withdraw its questions. It can be resumed."""
+        if not await self.journal.runs(id=run_id):
+            raise lifecycle.unknown_run(run_id)
         await self.journal.ask_to_cancel(run_id)
         async with lifecycle.claimed(self.journal, run_id, wait=10) as state:
             if not state.ended or state.ended.outcome == "pending":

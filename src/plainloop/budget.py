@@ -81,16 +81,17 @@ async def reserve(run: "Run", aside: Aside | None) -> Requested:
 def plan_request(state: State, aside: Aside | None) -> Requested:
     """The next request at its largest: its input bounded, its output capped by the model."""
     conversation, model = state.conversation, state.conversation.model
-    tokens, bound = conversation.tokens, conversation.bound
+    tokens, bound, counted = conversation.tokens, conversation.bound, conversation.counted_tokens
     if aside:
         tokens, bound = measure(
             aside.instructions + aside.notes + context.transcript(conversation, aside)
         )
-        bound += 100 + len(str(aside.output_schema or ""))
+        bound, counted = bound + 100 + len(str(aside.output_schema or "")), 0
     output = model.max_output
-    if conversation.window:
-        room = conversation.window - int(tokens * conversation.scale * 1.05) - model.overhead
-        output = min(output, max(room, MIN_OUTPUT))
+    if window := conversation.window:
+        # Some servers refuse a request whose input and cap together pass the window.
+        likely = (tokens + (tokens - counted) // 2) * conversation.scale + model.overhead
+        output = min(output, max(window - math.ceil(likely), window // 20, MIN_OUTPUT))
     answer_only = state.repeats.warnings >= 2 and not aside
     return Requested(bound + model.overhead, output, None, answer_only, aside)
 

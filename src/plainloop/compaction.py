@@ -44,13 +44,13 @@ def make_room(state: State) -> Compacted | Aside:
     if fixed > _limit(conversation) or state.overflows > MAX_OVERFLOWS:
         raise _does_not_fit(state, fixed)
 
-    cut = _start_of_recent(conversation, room // 4)
+    cut = _start_of_recent(conversation, room // 5)
     recent = [entry for entry in entries if entry.position >= cut]
     event = Compacted(cut, _result_share(recent, room * 2 // 3))
     old = [e for e in conversation.compacted(event) if e.position < cut]
     old = [entry for entry in old if not conversation.is_pinned(entry)]
-    if _tokens(old) > max(room // 3, 200):
-        length = min(max(room // 8, 50), 2000)
+    if _tokens(old) > max(room // 5, 200):
+        length = min(max(room // 12, 50), 2000)
         budget = int(min(_limit(conversation), conversation.tokens) * 0.75) >> state.overflows
         aside = Aside("summary", SUMMARISE.format(words=length * 2 // 3), 0, cut, budget)
         if state.aside is None:
@@ -74,7 +74,7 @@ def _limit(conversation: Conversation) -> float:
     if not window:
         return float("inf")
     longest = window - min(model.max_output, window // 10) - model.overhead
-    return longest / (conversation.scale * 1.05)
+    return longest / conversation.scale
 
 
 def _output_overflowed(state: State) -> bool:

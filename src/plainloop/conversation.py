@@ -40,6 +40,7 @@ class Conversation:
 
         self.setup_size = Size(0, 0)
         self.tokens = 0  # our estimate of the prompt
+        self.counted_tokens = 0  # the part of that which the provider has counted too
         self.scale = 1.0  # how far above that the provider's last count was
         self.bound = 0  # the provider's last count, plus every byte added since
 
@@ -65,7 +66,7 @@ class Conversation:
     def counted(self, usage: Usage) -> None:
         """Take the provider's count of the prompt as it stands."""
         self.scale = min(max(usage.input_tokens / self.tokens, 1), 4)
-        self.bound = usage.total_tokens
+        self.bound, self.counted_tokens = usage.total_tokens, self.tokens
 
     def configure(self, setup: Setup) -> None:
         if setup != self.setup:
@@ -131,7 +132,7 @@ class Conversation:
         self.messages = [entry.message for entry in self.entries]
         self.tokens = self.setup_size.tokens + sum(entry.size.tokens for entry in self.entries)
         self.bound = self.setup_size.bound + sum(entry.size.bound for entry in self.entries)
-        self.cache = {}
+        self.counted_tokens, self.cache = 0, {}
 
 
 def safe_name(name: str) -> str:

@@ -47,7 +47,7 @@ class Repeats:
                 self.unsettled.add(started.signature)
 
     def turn_finished(self) -> None:
-        if self._progressed:
+        if self._progressed and self.warnings < 2:  # in an answer-only turn, no call is progress
             self.forgive()
         elif self._stalled or self.stalled_turns:
             self.stalled_turns += 1

@@ -262,7 +262,7 @@ class State:
             self.answer, self.corrections = "", 0
         else:
             # Asked to go on with an answer that was cut off, a model may start it again instead.
-            self.answer += event.text.removeprefix(self.answer)
+            self.answer += event.text.removeprefix(self.answer) if event.text.strip() else ""
             self.reply = event
 
     def _routed(self, event: Routed) -> None:

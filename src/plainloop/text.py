@@ -29,10 +29,13 @@ def measure_message(message: Message) -> Size:
     tokens, bound = measure(message.text)
     if message.calls or message.reasoning:
         more = measure(msgspec.json.encode((message.calls, message.reasoning)).decode())
-        tokens, bound = tokens + more.tokens, bound + more.bound + 40 * len(message.calls)
+        tokens, bound = (
+            tokens + more.tokens + 12 * len(message.calls),
+            bound + more.bound + 40 * len(message.calls),
+        )
     pages = sum(map(_pages, message.media)) if message.media else 0
     # The constants allow for the role markers and ids around a message, and for each image.
-    return Size(tokens + 8 + 1600 * pages, bound + 40 + len(message.call_id) + 5000 * pages)
+    return Size(tokens + 12 + 1600 * pages, bound + 40 + len(message.call_id) + 5000 * pages)
 
 
 def _pages(media: Media) -> int:

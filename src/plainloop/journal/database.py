@@ -96,6 +96,8 @@ class Database:
     def _open(self) -> sqlite3.Connection:
         if self.file:
             _create(self.file)
+            if self.file.stat().st_size == 1:  # SQLite would take it for empty
+                raise self._not_a_store()
         connection = sqlite3.connect(
             self.file or ":memory:", timeout=0, isolation_level=None, check_same_thread=False
         )

@@ -1,0 +1,115 @@
+import asyncio
+import itertools
+
+import pytest
+from provider import Say, call, delta, prompt_tokens, sse
+
+from plainloop import Agent, Model, ModelInfo, Rate, SetupError, Usage
+from plainloop.budget import cost_cents
+
+
+def greedy(provider):
+    """A model that never finishes, and uses all the output it may. Gives what it billed."""
+    billed, numbers = [], itertools.count()
+
+    def reply(request):
+        usage = {
+            "prompt_tokens": prompt_tokens(request),
+            "completion_tokens": request["max_tokens"],
+        }
+        billed.append(usage)
+        return Say(calls=[call("lookup", order_id=str(next(numbers)))], usage=usage)
+
+    provider.say(reply)
+    return billed
+
+
+def test_steps(shop, provider):
+    greedy(provider)
+    agent = shop.agent(max_steps=9)
+    result = agent.run("Go", max_steps=3)
+    assert (result.reason, result.steps, len(provider.requests)) == ("steps", 3, 3)
+    assert "max_steps" in result.summary
+
+    assert agent.resume(result.id).steps == 3
+    assert agent.resume(result.id, max_steps=5).steps == len(provider.requests) == 5
+    assert shop.lookups == ["0", "1", "2", "3", "4"]
+
+
+@pytest.mark.parametrize("ceiling", [0, 0.1, 1, 5, 11.7])
+def test_money_is_a_ceiling(shop, provider, go, ceiling):
+    billed = greedy(provider)
+    result = go(shop.agent(), max_cost_cents=ceiling)
+    cents = sum(u["prompt_tokens"] + 4 * u["completion_tokens"] for u in billed) / 1e4
+    assert result.reason == "cost"
+    assert result.cost_cents == pytest.approx(cents)
+    assert ceiling - 1 <= cents <= ceiling
+
+
+@pytest.mark.parametrize("ceiling", [100, 5000, 30_000])
+def test_tokens_are_a_ceiling(shop, provider, ceiling):
+    billed = greedy(provider)
+    result = shop.agent().run("退款" * 200, max_tokens=ceiling)
+    assert result.reason == "tokens"
+    assert result.usage.total_tokens == sum(sum(usage.values()) for usage in billed) <= ceiling
+
+
+def test_time_ends_a_slow_request_and_a_slow_write(shop, provider):
+    async def slow():
+        await asyncio.sleep(600)
+
+    stalled = sse(delta(content="Hi"))
+    stalled.chunks.append(5)
+    provider.say(stalled, call("slow"))
+    agent = shop.agent(slow)
+    assert agent.run("Go", max_seconds=1).reason == "time"
+
+    result = agent.run("Go", max_seconds=1)
+    assert result.reason == "time"
+    assert "Outcome unknown" in result.summary
+    assert agent.resume(result.id, max_seconds=60).pending[0].kind == "in_doubt"
+
+
+def test_waiting_for_a_person_costs_no_time(shop, provider, monkeypatch):
+    import time
+
+    provider.say(call("refund", order_id="A", amount=1), "Done.")
+    agent = shop.agent(approve_writes=True)
+    result = agent.run("Go")
+    now = time.time
+    monkeypatch.setattr(time, "time", lambda: now() + 7 * 86400)
+    assert agent.resume(result.id, approve=result.pending).outcome == "done"
+
+
+def test_a_dropped_stream_keeps_its_reservation(shop, provider):
+    provider.say(sse(delta(content="Half"), drop=True), "Whole.")
+    result = list(shop.agent().stream("Go"))[-1].result
+    assert (result.answer, result.steps, result.estimated) == ("Whole.", 1, True)
+    assert result.cost_cents > 8192 * 4 / 1e4
+
+
+def test_a_turn_without_usage_is_estimated_from_above(shop, provider, go):
+    first = {"prompt_tokens": 100, "completion_tokens": 10}
+    provider.say(Say(calls=[call("lookup", order_id="A")], usage=first), Say("OK.", usage=None))
+    result = go(shop.agent())
+    assert result.estimated
+    assert 200 < result.usage.input_tokens < 1000
+
+
+def test_an_unknown_price_is_never_zero(provider):
+    provider.say("Hi.")
+    agent = Agent(Model("mystery", base_url=provider.url))
+    with pytest.raises(SetupError, match="price="):
+        agent.run("Go", max_cost_cents=10)
+    with pytest.raises(SetupError, match="price="):
+        Agent(provider.model(fallback=agent.model), max_cost_cents=10).run("Go")
+    assert provider.requests == []
+    assert agent.run("Go").cost_cents is None
+
+
+def test_tiers_and_the_cache_are_priced():
+    model = ModelInfo("m", (Rate(1, 4, 0.1, 2), Rate(10, 40, above=1000)))
+    assert cost_cents(model, Usage(1000, 10, 500, 100)) == pytest.approx(
+        (400 + 50 + 200 + 40) / 1e4
+    )
+    assert cost_cents(model, Usage(1001, 10, 500)) == pytest.approx((10010 + 400) / 1e4)

@@ -1,0 +1,180 @@
+"""Conversations: threads, a caller's own history, and runs that are cut short."""
+
+import asyncio
+import threading
+
+import pytest
+from provider import call
+
+from plainloop import Agent, RunBusy, SetupError, tool
+from plainloop.events import Replied
+
+REFUND = call("refund", order_id="A", amount=149)
+
+
+def said(request):
+    return [message["content"] for message in request["messages"][1:]]
+
+
+def test_a_thread_continues_and_belongs_to_its_user(shop, provider):
+    provider.say(
+        call("lookup", order_id="A"), "Noted.", "?", "?", call("lookup", order_id="B"), "417"
+    )
+    shop.agent().run("My locker is 417.", thread="main", user="u1")
+    shop.agent().run("Which locker?", thread="main", user="u2")
+    shop.agent().run("Which locker?", thread="main")
+    assert "417" not in str(provider.requests[2:])
+
+    result = shop.agent().run("Which locker?", thread="main", user="u1")
+    earlier = provider.requests[1]["messages"]
+    assert provider.requests[-1]["messages"][: len(earlier)] == earlier
+    assert (result.steps, len(result.actions)) == (2, 1)
+
+
+def test_runs_of_a_thread_go_one_at_a_time(provider):
+    provider.say(lambda request: str(len(request["messages"])))
+
+    async def at_once():
+        agents = [Agent(provider.model()) for _ in range(6)]
+        return await asyncio.gather(*(agent.arun("Go", thread="t") for agent in agents))
+
+    assert sorted(int(result.answer) for result in asyncio.run(at_once())) == [2, 4, 6, 8, 10, 12]
+
+
+def test_a_new_message_withdraws_the_waiting_approval(shop, provider):
+    provider.say([REFUND, call("lookup", order_id="A")], "Cancelled.")
+    agent = shop.agent(approve_writes=True)
+    old = agent.run("Refund A", thread="t")
+    assert agent.run("Never mind", thread="t").answer == "Cancelled."
+    assert all("did not run" in text for text in provider.results())
+
+    late = agent.resume(old.id, approve=old.pending)
+    assert (late.outcome, late.reason, late.pending) == ("escalated", "superseded", [])
+    assert shop.refunds == []
+
+
+def test_an_escalated_run_cannot_fork_its_thread(shop, provider):
+    provider.say(REFUND, REFUND)
+    agent = shop.agent()
+    old = agent.run("Refund A", thread="t", max_steps=1)
+    assert agent.run("Refund A", thread="t").outcome == "pending"  # a retry does not pay twice
+    assert agent.result(old.id).reason == "steps"
+    assert agent.resume(old.id, max_steps=9).reason == "superseded"
+
+
+def test_history_goes_in_and_comes_back(shop, provider):
+    provider.say(call("lookup", order_id="A"), "149.", REFUND, "Done.")
+    agent = shop.agent()
+    first = agent.run("How much?", history=[{"role": "system", "content": "Be brief."}])
+    assert provider.requests[0]["messages"][0]["content"].endswith("Be brief.")
+    assert [m["role"] for m in first.messages] == [
+        "system",
+        "user",
+        "assistant",
+        "tool",
+        "assistant",
+    ]
+
+    second = agent.run("Refund it", history=first.messages)
+    assert second.messages[:5] == first.messages
+    assert (second.outcome, said(provider.requests[2])[-2:]) == ("done", ["149.", "Refund it"])
+
+
+def test_a_rough_history_becomes_a_valid_request(shop, provider):
+    made = {"id": "x", "function": {"name": "lookup", "arguments": '{"order_id": "A'}}
+    history = [
+        {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
+        {"role": "assistant", "content": None, "tool_calls": [made, made]},
+        {"role": "tool", "tool_call_id": "x", "content": "one"},
+        {"role": "assistant", "content": ""},
+    ]
+    provider.say("OK.")
+    shop.agent().run("Go", history=history)
+    assert [text[:9] for text in provider.results()] == ["one", "No result"]
+    for bad in ({"role": "tool", "tool_call_id": "y", "content": "?"}, {"content": "?"}, "Hi"):
+        with pytest.raises(SetupError, match=r"history\[0\]"):
+            shop.agent().run("Go", history=[bad])
+
+
+class Slow:
+    def __init__(self):
+        self.entered, self.calls = threading.Event(), 0
+
+    async def __call__(self):
+        self.calls += 1
+        self.entered.set()
+        await asyncio.sleep(600 if self.calls == 1 else 0)
+
+
+def cancel_inside(agent, slow, **options):
+    async def main():
+        task = asyncio.create_task(agent.arun("Go", **options))
+        await asyncio.to_thread(slow.entered.wait, 30)
+        with pytest.raises(RunBusy):
+            await agent.aresume((await agent.aruns())[0].id)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+
+    asyncio.run(main())
+    return agent.result(agent.runs()[0].id)
+
+
+def test_a_cancelled_read_runs_again_on_resume(provider):
+    provider.say(call("Slow"), "Done.")
+    agent = Agent(provider.model(), tools=[tool(slow := Slow(), read_only=True)])
+    result = cancel_inside(agent, slow)
+    assert result.reason == "cancelled"
+    assert (agent.resume(result.id).answer, slow.calls) == ("Done.", 2)
+
+
+def test_a_cancelled_write_is_reported_to_the_thread_and_not_run_again(provider):
+    provider.say(call("Slow"), call("Slow"))
+    agent = Agent(provider.model(), tools=[slow := Slow()])
+    cancel_inside(agent, slow, thread="t")
+    assert (agent.run("Hello?", thread="t").outcome, slow.calls) == ("pending", 1)
+    assert "interrupted" in provider.results()[0]
+
+
+def test_cancel_reaches_a_run_through_the_store(provider):
+    provider.say(call("Slow"))
+    agent = Agent(provider.model(), tools=[slow := Slow()])
+    results = []
+    worker = threading.Thread(target=lambda: results.append(agent.run("Go")))
+    worker.start()
+    slow.entered.wait(30)
+    run_id = Agent().runs()[0].id
+    assert Agent().result(run_id).outcome == "running"
+    assert Agent().cancel(run_id).reason == "cancelled"
+    worker.join()
+    assert results[0].reason == "cancelled"
+
+
+def test_cancel_withdraws_an_approval(shop, provider):
+    provider.say(REFUND)
+    agent = shop.agent(approve_writes=True)
+    result = agent.run("Go")
+    assert agent.cancel(result.id).pending == []
+    assert agent.resume(result.id, approve=result.pending).reason == "cancelled"
+    assert agent.resume(result.id).pending[0].id != result.pending[0].id
+    assert shop.refunds == []
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_an_abandoned_stream_starts_no_write_and_resumes(shop, provider, blocking):
+    provider.say(REFUND, "Done.")
+    agent = shop.agent()
+
+    async def main():
+        if blocking:
+            run_id = next(e.run_id for e in agent.stream("Go") if isinstance(e, Replied))
+        else:
+            async for event in agent.astream("Go"):
+                if isinstance(event, Replied):
+                    run_id = event.run_id
+                    break
+        assert (await agent.aresult(run_id, wait=30)).reason == "cancelled"
+        assert shop.refunds == []
+        return await agent.aresume(run_id)
+
+    assert (asyncio.run(main()).answer, shop.refunds) == ("Done.", [("A", 149)])
