@@ -1,0 +1,207 @@
+"""The life of one connection, and of the child process behind it.
+
+The SDK binds a connection to the task that opened it, while callers come from any event loop and
+may outlive theirs. So each connection has a task of its own, on one loop kept for them all.
+"""
+
+import asyncio
+import atexit
+import concurrent.futures
+import contextlib
+import functools
+import logging
+import os
+import tempfile
+import threading
+from collections.abc import AsyncIterator, Coroutine
+from typing import IO, Any, TypeVar
+
+import anyio
+import httpx2
+from mcp import Client, StdioServerParameters, stdio_client
+from mcp.client.sse import sse_client
+from mcp.client.streamable_http import streamable_http_client
+from mcp_types.methods import validate_server_result
+from yarl import URL
+
+from plainloop.errors import SetupError
+from plainloop.mcp.config import Entry
+from plainloop.redaction import describe, redact
+from plainloop.text import one_line
+
+T = TypeVar("T")
+log = logging.getLogger("plainloop")
+# Without a handler, the SDK prints a traceback for each banner that a server writes.
+logging.getLogger("mcp").addHandler(logging.NullHandler())
+
+MAX_EVENT_BYTES = 64_000_000  # the SDK's 1 MB is less than a screenshot
+
+_open: set["Connection"] = set()
+_lock = threading.Lock()
+
+
+@functools.cache
+def _home(pid: int) -> asyncio.AbstractEventLoop:
+    """One for each process, since a forked child has none of its parent's threads."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="plainloop-mcp", daemon=True).start()
+    return loop
+
+
+def at_home(work: Coroutine[Any, Any, T]) -> "asyncio.Future[T]":
+    with _lock:
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, _home(os.getpid())))
+
+
+class Connection:
+    def __init__(self, entry: Entry) -> None:
+        self._entry, self._pid, self._loop = entry, os.getpid(), asyncio.get_running_loop()
+        self._client: Client | None = None
+        self._failure = self._http_status = ""
+        self._users, self._retired = 0, False
+        self._pipe: Any = None
+        self._settled = asyncio.Event()
+        # The SDK finishes stopping a process under this kind of cancellation, but not asyncio's.
+        self._scope = anyio.CancelScope(deadline=self._loop.time() + entry.connect_timeout)
+        stderr = tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace")  # noqa: SIM115
+        self._task = asyncio.create_task(self._live(stderr))
+        _open.add(self)
+
+    @property
+    def alive(self) -> bool:
+        if self._pipe and not self._pipe.statistics().open_send_streams:
+            self.retire()  # the process has gone since the last call
+        return not self._retired and self._pid == os.getpid()
+
+    @contextlib.asynccontextmanager
+    async def use(self) -> AsyncIterator[Client]:
+        self._users += 1
+        try:
+            await self._settled.wait()
+            if not self._client:
+                raise SetupError(self._failure)
+            yield self._client
+        finally:
+            self._users -= 1
+            self._end_if_idle()
+
+    def retire(self) -> None:
+        """Take no more calls, and end after those that are running. Any thread may call this."""
+        self._retired = True
+        self._loop.call_soon_threadsafe(self._end_if_idle)
+
+    async def aclose(self, *, at_once: bool = False) -> None:
+        if self._pid == os.getpid():
+            self.retire()
+            if at_once:
+                self._scope.cancel()
+            await asyncio.wait([self._task])
+
+    def _end_if_idle(self) -> None:
+        if self._retired and not self._users:
+            self._scope.cancel()
+
+    async def _live(self, stderr: IO[str]) -> None:
+        cause = f"no answer within connect_timeout={self._entry.connect_timeout:g}"
+        with stderr:
+            try:
+                with self._scope:
+                    await self._serve(stderr)
+            except Exception as error:
+                cause = self._http_status or explain(error)
+            stderr.seek(max(os.fstat(stderr.fileno()).st_size - 10_000, 0))
+            last_words = one_line(redact(stderr.read()).strip()[-300:], 300)
+        cause += f"; it last wrote: {last_words}" if last_words else ""
+        what, done = ("URL and headers", "reached") if self._entry.url else ("command", "started")
+        self._failure = (
+            f"Check the {what} of the MCP server {self._entry.name}, "
+            f"which cannot be {done} ({cause})."
+        )
+        self._client, self._retired = None, True
+        self._settled.set()
+        _open.discard(self)
+
+    async def _serve(self, stderr: IO[str]) -> None:
+        async with (
+            self._transport(stderr) as streams,
+            # A result that strays from its schema must not make a finished write look failed.
+            Client(
+                contextlib.nullcontext(streams), middleware=[_sift], validate_tool_results=False
+            ) as self._client,
+        ):
+            self._scope.deadline = float("inf")
+            self._settled.set()
+            await anyio.sleep_forever()
+
+    @contextlib.asynccontextmanager
+    async def _transport(self, stderr: Any) -> AsyncIterator[Any]:
+        entry = self._entry
+        if not entry.url:
+            env = {
+                k: str(v).lower() if isinstance(v, bool) else str(v) for k, v in entry.env.items()
+            }
+            command = StdioServerParameters(
+                command=entry.command, args=list(map(str, entry.args)), env=env, cwd=entry.cwd
+            )
+            async with stdio_client(command, stderr) as streams:
+                self._pipe = streams[0]
+                yield streams
+        elif entry.type == "sse" or (not entry.type and URL(entry.url).name == "sse"):
+            async with sse_client(
+                entry.url, httpx_client_factory=self._http, max_sse_event_size=MAX_EVENT_BYTES
+            ) as streams:
+                yield streams
+        else:
+            async with (
+                self._http() as http,
+                streamable_http_client(
+                    entry.url,
+                    http_client=http,
+                    max_sse_event_size=MAX_EVENT_BYTES,
+                    keep_open_on_network_error=True,  # or a broken call takes the others with it
+                ) as streams,
+            ):
+                yield streams
+
+    def _http(self, *_: Any, **__: Any) -> httpx2.AsyncClient:
+        async def note(response: httpx2.Response) -> None:  # the SDK's errors leave the status out
+            self._http_status = f"HTTP {response.status_code}" if response.is_error else ""
+
+        return httpx2.AsyncClient(
+            headers={name: value.strip() for name, value in self._entry.headers.items()},
+            timeout=None,  # each call has its tool's timeout
+            trust_env=URL(self._entry.url).host not in ("localhost", "127.0.0.1", "::1"),  # proxies
+            event_hooks={"response": [note]},
+        )
+
+
+async def _sift(message: Any, send: Any) -> Any:
+    """Leave out each malformed tool, for which the SDK would reject the whole list."""
+    result = await send(message)
+    if message.method != "tools/list":
+        return result
+    kept = []
+    for tool in result["tools"]:
+        try:
+            # Many servers leave the type out, and we have no use for the output's schema.
+            tool = tool | {"inputSchema": {"type": "object"} | tool["inputSchema"]}
+            tool.pop("outputSchema", None)
+            version = message.context.protocol_version
+            validate_server_result("tools/list", version, result | {"tools": [tool]})
+            kept += [tool] if tool["name"] else []
+        except (KeyError, TypeError, ValueError):
+            log.warning("Left out a malformed MCP tool: %s", one_line(redact(str(tool)), 100))
+    return result | {"tools": kept}
+
+
+def explain(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return one_line(describe(error), 300)
+
+
+@atexit.register
+def _close_all() -> None:
+    mine = [connection for connection in list(_open) if connection._pid == os.getpid()]
+    closing = [asyncio.run_coroutine_threadsafe(c.aclose(at_once=True), c._loop) for c in mine]
+    concurrent.futures.wait(closing, 10)
