@@ -1,0 +1,25 @@
+"""Tools to start with, and to copy the style of."""
+
+import os
+from pathlib import Path
+
+from plainloop.toolbox.calculator import calculate
+from plainloop.toolbox.clock import current_time
+from plainloop.toolbox.folder import HIDDEN, files, memo
+from plainloop.toolbox.forecast import weather
+from plainloop.toolbox.pages import fetch
+from plainloop.tools.tool import Tool
+
+__all__ = ["HIDDEN", "calculate", "current_time", "fetch", "files", "memo", "starter", "weather"]
+
+
+def starter(folder: str | os.PathLike[str] = ".") -> list[Tool]:
+    """All of them, with the files and the memo under `folder`."""
+    return [
+        calculate,
+        current_time,
+        *files(folder),
+        memo(Path(folder, "memo.md")),
+        weather(),
+        fetch(),
+    ]

@@ -1,0 +1,158 @@
+"""Files under one folder, and a memo."""
+
+import os
+import shutil
+from collections.abc import Iterable
+from datetime import datetime
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from plainloop.errors import ToolError
+from plainloop.tools.tool import Context, Tool, tool
+
+MAX_BYTES = 5_000_000
+MAX_ENTRIES = 1000
+
+# Dot files (.env, .git, the .plainloop store), and the usual names of keys and of other stores.
+HIDDEN = (
+    ".*", "*.env", "*.pem", "*.key", "*.p12", "*.pfx", "id_rsa*", "id_ecdsa*", "id_ed25519*",
+    "credentials", "credentials.*", "secrets", "secrets.*", "*mcp*.json",
+    "*.db", "*.db-*", "*.sqlite*",
+)  # fmt: skip
+
+
+class _Folder:
+    def __init__(self, root: str | os.PathLike[str], hidden: Iterable[str] = ()) -> None:
+        self.root, self.hidden = os.path.abspath(os.path.expanduser(root)), tuple(hidden)
+        self.new: set[tuple[str, str]] = set()  # let past the gate because no such file existed
+
+    def find(self, path: str) -> Path:
+        """Where a path really leads. Both the way there and the end must be allowed."""
+        root = Path(os.path.realpath(self.root))
+        asked = Path(os.path.abspath(root / path.replace("\\", "/")))
+        # Its spelling first, since on Windows merely resolving //host/share contacts that host.
+        if "\0" in path or not asked.is_relative_to(root):
+            raise ToolError("That path is outside the folder. Give one such as notes/a.txt.")
+        real = Path(os.path.realpath(asked))
+        # At a loop of links, realpath gives up and leaves the rest unresolved.
+        if not real.is_relative_to(root) or real != Path(os.path.realpath(real)):
+            raise ToolError("That path is a link that leads outside the folder.")
+        if any(map(self.hides, asked.relative_to(root).parts + real.relative_to(root).parts)):
+            raise ToolError("That path is hidden, because it may hold secrets or settings.")
+        if real.exists() and not real.is_dir() and (not real.is_file() or real.stat().st_nlink > 1):
+            raise ToolError("That path is a device, a pipe or a hard link, and not a plain file.")
+        return real
+
+    def hides(self, name: str) -> bool:
+        name = name.split(":")[0].rstrip(". ").casefold()  # to Windows, "a.key.:x" is in "a.key"
+        return any(fnmatchcase(name, pattern.casefold()) for pattern in self.hidden)
+
+    def list_files(self, path: str = ".") -> str:
+        """List a folder. Use it to find a file's name. Fails outside the working folder.
+
+        Args:
+            path: A relative path, such as "notes". Leave it out for the top.
+        """
+        if not (folder := self.find(path)).is_dir():
+            raise ToolError("There is no such folder. Leave the path out to list the top.")
+        with os.scandir(folder) as entries:
+            names = sorted(e.name + "/" * e.is_dir() for e in entries if not self.hides(e.name))
+        more = f"\n[And {len(names) - MAX_ENTRIES:,} more.]" if len(names) > MAX_ENTRIES else ""
+        return "\n".join(names[:MAX_ENTRIES]) + more or "The folder is empty."
+
+    def read_file(self, path: str) -> str:
+        """Read a text file. Fails if it is missing, not text, or outside the working folder.
+
+        Args:
+            path: A relative path, such as "notes/a.txt".
+        """
+        if not (file := self.find(path)).is_file():
+            raise ToolError("There is no such file. Use list_files to find its name.")
+        if file.stat().st_size > MAX_BYTES:
+            raise ToolError(f"The file is over the limit of {MAX_BYTES:,} bytes.")
+        try:
+            return file.read_text("utf-8-sig") or "The file is empty."
+        except UnicodeError:
+            raise ToolError("The file is not UTF-8 text. Ask the user to save it so.") from None
+
+    def write_file(self, path: str, text: str, context: Context) -> str:
+        """Save a text file. Replacing one needs approval. Fails outside the working folder.
+
+        Args:
+            path: A relative path, such as "notes/a.txt".
+            text: The whole content of the file.
+        """
+        file, data = self.find(path), text.encode()
+        must_be_new = (context.run_id, path) in self.new
+        self.new.discard((context.run_id, path))
+        if file.is_dir() or len(data) > MAX_BYTES:
+            raise ToolError(f"Give the path of a file, and at most {MAX_BYTES:,} bytes of text.")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        if must_be_new or not file.exists():
+            with file.open("xb") as opened:  # fails if someone has made the file meanwhile
+                opened.write(data)
+            return f"Created {path}."
+        _replace(file, data)
+        return f"Replaced {path}."
+
+    def would_replace(self, arguments: dict[str, Any], context: Context) -> bool:
+        call = (context.run_id, arguments["path"])
+        try:
+            exists = self.find(arguments["path"]).is_file()
+        except (ToolError, OSError):
+            return False  # the call will be refused, so nobody need be asked
+        (self.new.discard if exists else self.new.add)(call)
+        return exists
+
+
+def _replace(file: Path, data: bytes) -> None:
+    """In one step, so that a crash or a full disk leaves the old content."""
+    draft = file.with_name(f".{os.urandom(8).hex()}.tmp")
+    try:
+        draft.touch(exist_ok=False)
+        shutil.copymode(file, draft)
+        draft.write_bytes(data)
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def files(
+    folder: str | os.PathLike[str] = ".", *, hidden: Iterable[str] = HIDDEN, untrusted: bool = True
+) -> list[Tool]:
+    """`list_files`, `read_file` and `write_file`, confined to a folder.
+
+    Args:
+        hidden: Patterns for the names of files and folders that are kept out of reach.
+        untrusted: False if nothing in the folder comes from outsiders.
+    """
+    place = _Folder(folder, hidden)
+    return [
+        tool(place.list_files, read_only=True, untrusted=untrusted),
+        tool(place.read_file, read_only=True, untrusted=untrusted),
+        tool(place.write_file, requires_approval=place.would_replace),
+    ]
+
+
+def memo(path: str | os.PathLike[str] = "memo.md") -> Tool:
+    """`add_memo`, which appends a dated line to this file."""
+    place, name = _Folder(Path(path).parent), Path(path).name
+
+    def add_memo(text: str) -> str:
+        """Add a dated note to the user's memo. Use it to note something down. Fails if empty.
+
+        Args:
+            text: The note, as a full sentence in the user's language.
+        """
+        if not text.strip():
+            raise ToolError("The note is empty. Give its text.")
+        line = f"- {datetime.now():%Y-%m-%d %H:%M} {' '.join(text.split())}"
+        (file := place.find(name)).parent.mkdir(parents=True, exist_ok=True)
+        with file.open("a+b") as opened:
+            opened.seek(max(opened.tell() - 1, 0))
+            start = "" if opened.read(1) in (b"", b"\n") else "\n"  # after an edit by hand
+            opened.write(f"{start}{line}\n".encode())
+        return f"Added to {name}: {line}"
+
+    return tool(add_memo)
