@@ -235,8 +235,12 @@ class Agent:
         await self.aclose()
 
     def replace(self, **parts: Any) -> Self:
-        """A copy with some attributes changed, such as `model` or `journal`."""
+        """A copy with another `model`, `store`, `guard` or `on_event`, as a test may want."""
         changed = copy.copy(self)
+        if "store" in parts:
+            parts["journal"] = open_journal(parts.pop("store"))
+        if isinstance(parts.get("model"), str):
+            parts["model"] = Model(parts["model"])
         vars(changed).update(parts)
         return changed
 

@@ -57,6 +57,11 @@ def idle(agent: "Agent") -> Parts:
     return Parts(agent.journal, Context(""), Kit(), watchers=_listed(agent.on_event))
 
 
+async def check_models(agent: "Agent") -> None:
+    """The part of the set-up that is the same whoever the user is."""
+    await _check(agent, agent.fixed_kit, None, "anyone", agent.budget, agent.effects)
+
+
 async def _check(
     agent: "Agent",
     kit: Kit | None,

@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from plainloop.cli import evals, fleet, memory, records, running, serving
+from plainloop.cli import evals, fleet, memory, new, records, running, serving
 from plainloop.cli.terminal import say
 from plainloop.errors import PlainloopError, SetupError
 
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     parser = argparse.ArgumentParser("plainloop", description="Run LLM agents.", epilog=EPILOG)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (running, records, memory, evals, serving, fleet):
+    for module in (running, records, memory, evals, serving, fleet, new):
         module.add_commands(commands)
     given = list(sys.argv[1:] if argv is None else argv)
     # A command's own parser lets options stand between its arguments.

@@ -31,6 +31,18 @@ def load(app: str | None, store: str | None = None, model: str | None = None) ->
     return agent
 
 
+def load_all(app: str, store: str | None) -> list[Agent]:
+    """Every agent in the app, unless it names one."""
+    parts = _APP.fullmatch(app)
+    if not parts or parts["name"] or parts["attribute"]:
+        return [load(app, store)]
+    values = vars(_import(parts["file"], None)).values()
+    agents = list(dict.fromkeys(value for value in values if isinstance(value, Agent)))
+    for agent in agents if store else ():
+        agent.journal = open_journal(store)
+    return agents or [load(app)]  # which says that there is none
+
+
 def _find(app: str) -> Agent:
     if not (parts := _APP.fullmatch(app)):
         raise SetupError(f"{app!r} is not an app: write file.py, file.py:name or module:name.")

@@ -101,6 +101,7 @@ def _resume(args: argparse.Namespace, **decisions: Any) -> int:
 
 
 def _agent(args: argparse.Namespace, *, default_local: bool) -> Agent:
+    args.app = args.app or "plainloop.starter:agent"
     agent = apps.load(args.app, args.store, args.model)
     if agent.model is None and default_local:
         say('Using the embedded model "local", which is for trying things out.')
@@ -158,7 +159,7 @@ def _decide(result: Result) -> dict[str, Any]:
 
 
 def _ways_on(args: argparse.Namespace, result: Result) -> list[str]:
-    if not args.app or result.reason == "superseded":
+    if result.reason == "superseded":
         return []
     lines = [] if result.pending else [_command(args, "resume", result.id)]
     for call in result.pending:
@@ -171,7 +172,7 @@ def _ways_on(args: argparse.Namespace, result: Result) -> list[str]:
 def _command(args: argparse.Namespace, verb: str, *words: str) -> str:
     given = [(f"--{name}", getattr(args, name)) for name in ("store", "model")]
     options = [word for pair in given if pair[1] and "://" not in pair[1] for word in pair]
-    return shlex.join(["plainloop", verb, args.app or "APP", *words, *options])
+    return shlex.join(["plainloop", verb, args.app, *words, *options])
 
 
 def _ask(prompt: str) -> str | None:
