@@ -41,7 +41,18 @@ def call(name, arguments):
     return {"result": {"content": [{"type": "text", "text": text}]}}
 
 
+def answer_as_newest(method):
+    kept = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
+    if method == "server/discover":
+        return {"result": kept | {"supportedVersions": ["2026-07-28"], "capabilities": {}}}
+    if method == "tools/list":
+        return {"result": kept | {"tools": PAGES[0]}}
+    return {"error": {"code": -32601, "message": "Method not found"}}
+
+
 def answer(method, params):
+    if "--newest-only" in sys.argv:
+        return answer_as_newest(method)
     if method == "initialize":
         about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "rough", "version": "1"}}
         return {"result": about | {"protocolVersion": "2025-06-18"}}
@@ -50,7 +61,7 @@ def answer(method, params):
         return {"result": {"tools": PAGES[int(params.get("cursor", 0))], "nextCursor": "1"}}
     if method == "tools/call":
         return call(params["name"], params.get("arguments", {}))
-    return {"error": {"code": -32601, "message": "Method not found"}}
+    sys.exit(f"Unknown method {method}.")  # as servers on early versions of the SDK do
 
 
 note("pids", os.getpid())

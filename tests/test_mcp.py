@@ -158,6 +158,10 @@ def test_every_page_is_read_and_only_invalid_tools_are_left_out(caplog):
     assert all(name in caplog.text for name in ("bad_type", "no_schema", "not_an_object"))
 
 
+def test_a_server_that_speaks_only_the_newest_protocol():
+    assert list(tools_of(MCP([*ROUGH, "--newest-only"]))) == ["echo"]
+
+
 def test_other_kinds_of_reply(use):
     blocks = [
         {"type": "resource", "resource": {"uri": "a://1", "text": "notes"}},
@@ -282,7 +286,7 @@ def test_a_configuration_file(use, monkeypatch):
         "b": ENTRY | {"type": "stdio"},
         "off": {"command": "absent", "disabled": True},
     }
-    text = json.dumps({"mcpServers": servers}, indent=2).replace("\n", "\r\n")
+    text = "// Mine\r\n" + json.dumps({"mcpServers": servers}, indent=2).replace("\n", "\r\n")
     Path("my servers.JSON").write_bytes(text.encode("utf-8-sig"))
     results = use(
         MCP("my servers.JSON", read_only=True),

@@ -31,7 +31,7 @@ class Entry(msgspec.Struct):
     cwd: str | None = None
     url: str = ""
     headers: dict[str, str] = {}
-    type: str = ""
+    type: str = ""  # once read: "stdio", "http" or "sse"
 
 
 def read(
@@ -48,6 +48,8 @@ def read(
                 raise ValueError('it needs a "command" or an http(s) "url"')
         except ValueError as error:
             raise SetupError(f"Correct the settings of the MCP server {name}: {error}.") from None
+        sse = entry.type.lower() == "sse" or (not entry.type and URL(url).name == "sse")
+        entry.type = "stdio" if not url else "sse" if sse else "http"
         entry.headers |= headers or {}
         entry.env |= env or {}
         _conceal_secrets(entry)
@@ -65,7 +67,8 @@ def _servers(source: Source) -> dict[str, dict[str, Any]]:
             return {url[1] + url[2]: {"url": text}}  # the rest of it may hold a key
         if text.lower().endswith(".json") and (" " not in text or os.path.isfile(text)):
             try:
-                content = parse_json(Path(text).expanduser().read_text("utf-8-sig"))
+                saved = Path(text).expanduser().read_text("utf-8-sig")
+                content = parse_json(re.sub(r"(?m)^[ \t]*//.*", "", saved))
             except (OSError, ValueError) as error:
                 cause = getattr(error, "strerror", error)
                 raise SetupError(f"{text} must be a UTF-8 file of JSON: {cause}.") from None

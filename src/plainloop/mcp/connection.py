@@ -18,7 +18,7 @@ from typing import IO, Any, TypeVar
 
 import anyio
 import httpx2
-from mcp import Client, StdioServerParameters, stdio_client
+from mcp import Client, MCPError, StdioServerParameters, stdio_client
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp_types.methods import validate_server_result
@@ -106,7 +106,7 @@ class Connection:
         with stderr:
             try:
                 with self._scope:
-                    await self._serve(stderr)
+                    await self._negotiate(stderr)
             except Exception as error:
                 cause = self._http_status or explain(error)
             stderr.seek(max(os.fstat(stderr.fileno()).st_size - 10_000, 0))
@@ -121,22 +121,35 @@ class Connection:
         self._settled.set()
         _open.discard(self)
 
-    async def _serve(self, stderr: IO[str]) -> None:
+    async def _negotiate(self, stderr: IO[str]) -> None:
+        """Older processes crash on the SDK's probe for newer ones, so we greet them as of old."""
+        try:
+            await self._serve(stderr, "auto" if self._entry.type == "http" else "legacy")
+        except Exception as error:
+            if self._client or self._entry.type == "http" or type(_first(error)) is not MCPError:
+                raise
+            await self._serve(stderr, "auto")
+
+    async def _serve(self, stderr: IO[str], mode: str) -> None:
         async with (
             self._transport(stderr) as streams,
             # A result that strays from its schema must not make a finished write look failed.
             Client(
-                contextlib.nullcontext(streams), middleware=[_sift], validate_tool_results=False
+                contextlib.nullcontext(streams),
+                mode=mode,
+                middleware=[_sift],
+                validate_tool_results=False,
             ) as self._client,
         ):
             self._scope.deadline = float("inf")
+            self._pipe = streams[0] if self._entry.type == "stdio" else None
             self._settled.set()
             await anyio.sleep_forever()
 
     @contextlib.asynccontextmanager
     async def _transport(self, stderr: Any) -> AsyncIterator[Any]:
         entry = self._entry
-        if not entry.url:
+        if entry.type == "stdio":
             env = {
                 k: str(v).lower() if isinstance(v, bool) else str(v) for k, v in entry.env.items()
             }
@@ -144,9 +157,8 @@ class Connection:
                 command=entry.command, args=list(map(str, entry.args)), env=env, cwd=entry.cwd
             )
             async with stdio_client(command, stderr) as streams:
-                self._pipe = streams[0]
                 yield streams
-        elif entry.type == "sse" or (not entry.type and URL(entry.url).name == "sse"):
+        elif entry.type == "sse":
             async with sse_client(
                 entry.url, httpx_client_factory=self._http, max_sse_event_size=MAX_EVENT_BYTES
             ) as streams:
@@ -195,9 +207,11 @@ async def _sift(message: Any, send: Any) -> Any:
 
 
 def explain(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return one_line(describe(error), 300)
+    return one_line(describe(_first(error)), 300)
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 @atexit.register
