@@ -55,7 +55,7 @@ interviewer = Agent(
 )
 agent = Agent(
     name="director",
-    instructions="You prepare interviews. Use your three agents in turn, passing on what each found.",
+    instructions="You prepare interviews. Use your agents in turn, passing on what each found.",
     tools=[parser, matcher, interviewer],
     max_steps=15,
 )

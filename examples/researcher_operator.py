@@ -12,7 +12,7 @@ from plainloop import Agent, tool, toolbox
 
 researcher = Agent(
     name="researcher",
-    description="Finds facts in the inbox. Use it for any question on mail. Fails if none has them.",
+    description="Finds facts in the inbox. Use it for questions on mail. Fails if it is empty.",
     instructions="List the files, read those that matter, and report what they say.",
     tools=[tool(each, untrusted=True) for each in toolbox.files("inbox") if each.read_only],
 )

@@ -4,7 +4,7 @@
     plainloop run examples/weather_memo.py:sample \\
         "Compare Beijing and Shanghai, and make a memo if they differ by more than 5 degrees"
 
-The weather comes from Open-Meteo. With no network the agent says so; `:sample` uses made-up weather.
+The weather is from Open-Meteo. With no network the agent says so; `:sample` uses made-up weather.
 
 EMBEDDED
 """

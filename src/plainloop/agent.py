@@ -186,13 +186,7 @@ class Agent:
 
     async def acancel(self, run_id: str) -> Result:
         """Stop a run, in whichever process it is, and withdraw its questions. It can be resumed."""
-        if not await self.journal.runs(id=run_id):
-            raise lifecycle.unknown_run(run_id)
-        await self.journal.ask_to_cancel(run_id)
-        async with lifecycle.claimed(self.journal, run_id, wait=10) as state:
-            if not state.ended or state.ended.outcome == "pending":
-                await lifecycle.end_from_outside(state, wiring.idle(self), lifecycle.CANCELLED)
-        return self._result(state)
+        return self._result(await lifecycle.cancel(wiring.idle(self), run_id))
 
     async def adelete(self, **filters: Unpack[Filters]) -> int:
         """Remove the matching runs for good, and count them. `user=` alone drops facts too."""

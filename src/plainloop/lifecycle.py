@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from plainloop import budget, gate, summary
-from plainloop.errors import RunBusy, Stop, StoreError, UnknownRun
+from plainloop.errors import RunBusy, SetupError, Stop, StoreError, UnknownRun
 from plainloop.events import Ended, Event, Queued, Resumed, Started
 from plainloop.journal import Journal
 from plainloop.loop import loop
@@ -106,6 +106,21 @@ async def end_from_outside(state: State, parts: Parts, ended: Ended) -> None:
             # The tool may be gone, so a result that a person recorded is taken for untrusted.
             run.record(gate.close(progress, why, untrusted=True))
     await end(run, ended)
+
+
+async def cancel(parts: Parts, run_id: str) -> State:
+    if not (records := await parts.journal.runs(id=run_id)):
+        raise unknown_run(run_id)
+    if records[0].parent:
+        raise SetupError(f"Run {run_id} is a sub-agent's: cancel {records[0].parent} instead.")
+    for _ in range(20):  # again and again, since a change of holder clears the word
+        await parts.journal.ask_to_cancel(run_id)
+        with contextlib.suppress(RunBusy):
+            async with claimed(parts.journal, run_id, 2 * CANCEL_POLL_SECONDS) as state:
+                if not state.ended or state.ended.outcome == "pending":
+                    await end_from_outside(state, parts, CANCELLED)
+                return state
+    raise RunBusy(f"The process that has run {run_id} does not respond: stop that process.")
 
 
 async def drive(run: Run, think: Callable[[Run], Awaitable[None]]) -> Stop | None:
