@@ -16,6 +16,7 @@ class Effects:
     """A run hands its own down to its sub-agents."""
 
     leaving = False  # set by a worker that shuts down: a cancelled run goes back to the queue
+    stopping = False  # and with this, each run cancels itself once its current effect is over
 
     def prepare(self, model: ChatModel, run: "Run | None") -> Awaitable[ModelInfo]:
         """`run` is None for the check of the set-up, before a run begins."""

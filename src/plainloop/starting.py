@@ -142,14 +142,14 @@ async def _take_turn(started: Started, goal: Goal | Stop, parts: Parts, *, submi
     elif earlier:
         started = started.replace(turn=earlier[-1].turn + 1)
     # A run that a worker will do, or take over, keeps its place.
-    if any(record.outcome == "running" and (submitted or record.unstarted) for record in earlier):
+    if any(record.outcome == "running" and record.unstarted for record in earlier):
         raise RunBusy(f"An earlier run of the thread {thread!r} has yet to end.")
 
     conversation = Conversation()
     async with contextlib.AsyncExitStack() as holding:
         if earlier and not earlier[0].unstarted:
             before = await holding.enter_async_context(lifecycle.claimed(journal, earlier[0].id, 0))
-            if before.queued:
+            if before.queued or (submitted and before.submitted and not before.ended):
                 raise RunBusy(f"An earlier run of the thread {thread!r} has yet to end.")
             if before.open_calls or not before.ended:
                 quiet = parts._replace(feed=None)

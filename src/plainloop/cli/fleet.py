@@ -1,5 +1,85 @@
-from plainloop.cli.options import Commands
+"""The commands for more than one machine: worker and copy."""
+
+import argparse
+import asyncio
+import logging
+import os
+import signal
+from typing import TYPE_CHECKING
+
+from plainloop.cli import apps
+from plainloop.cli.options import Commands, add_command
+from plainloop.cli.terminal import out, out_json, say
+from plainloop.errors import SetupError
+from plainloop.redaction import redact
+
+if TYPE_CHECKING:
+    from plainloop.agent import Agent
 
 
 def add_commands(commands: Commands) -> None:
-    pass
+    add = add_command(commands, worker, json=False).add_argument
+    add("app", metavar="APP", help="all of its agents, or with :name only that one")
+    add("--concurrency", type=int, default=100, metavar="N", help="runs at once (default: 100)")
+
+    add = add_command(commands, copy).add_argument
+    add("source", metavar="SOURCE", help="the SQLite file")
+    add("target", metavar="URL", nargs="?", help="default: --store, or PLAINLOOP_STORE")
+
+
+def worker(args: argparse.Namespace) -> int:
+    """Do submitted runs, until stopped."""
+    if args.concurrency < 1:
+        raise SetupError("--concurrency must be 1 or more.")
+    # An agent with no model is a sub-agent, which works with its parent's.
+    found = apps.load_all(args.app, args.store)
+    agents = [agent for agent in found if agent.model or not agent.needs_model] or found
+    if len({agent.name for agent in agents}) < len(agents):
+        raise SetupError(
+            f"Two agents in {args.app} have the same name: give each its own with name=, or "
+            f"choose one as {args.app}:NAME."
+        )
+    stores = [getattr(agent.journal, "database", None) for agent in agents]
+    if all(store and not store.file for store in stores):
+        raise SetupError('No run can reach a worker in ":memory:": give --store a file or URL.')
+    logger = logging.getLogger("plainloop")
+    logger.setLevel(logging.INFO)
+    if not logger.hasHandlers():
+        logger.addHandler(_Say())
+    asyncio.run(_work(agents, args.concurrency))
+    return 0
+
+
+async def _work(agents: "list[Agent]", concurrency: int) -> None:
+    from plainloop.worker import Worker
+
+    hand, loop = Worker(agents, concurrency), asyncio.get_running_loop()
+
+    def leave(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
+        loop.call_soon_threadsafe(hand.leaving.set)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, leave)
+    try:
+        await hand.work()
+    finally:
+        for agent in agents:
+            await agent.aclose()
+
+
+class _Say(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(redact(self.format(record)))
+
+
+def copy(args: argparse.Namespace) -> int:
+    """Copy a SQLite store, with its memory, into PostgreSQL."""
+    from plainloop.journal.copying import copy_store
+
+    url = args.target or args.store or os.environ.get("PLAINLOOP_STORE", "")
+    if not url.lower().startswith(("postgresql://", "postgres://")):
+        raise SetupError("Write it as: plainloop copy store.db postgresql://host/database")
+    added = asyncio.run(copy_store(args.source, url))
+    out_json(added) if args.json else out("Runs copied: {runs}. Facts: {facts}.".format(**added))
+    return 0

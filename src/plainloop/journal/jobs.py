@@ -1,12 +1,13 @@
 """The queue in PostgreSQL, which is PgQueuer's. A job only names a run: the journal has the truth.
 
-So a job that comes twice does no harm, and one that is lost is added again by `mend`.
+So a job that comes twice does no harm, and one that is lost is added again.
 """
 
 import asyncio
 import contextlib
 import functools
 import logging
+import math
 import time
 from collections.abc import Sequence
 from datetime import timedelta
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from plainloop.errors import StoreError, missing_extra
 from plainloop.journal.postgres import HELD, Holder
-from plainloop.journal.server import start
+from plainloop.journal.server import PATIENCE_SECONDS, start
 from plainloop.redaction import describe
 
 try:
@@ -86,17 +87,25 @@ async def add(db: Any, runs: Sequence[Sequence[str]], mark: str = "again") -> No
     )
 
 
+async def join(server: Holder) -> None:
+    """Make this process a worker, which other workers watch, and which waits out any outage."""
+    await start(server.close())  # the app may have opened connections under the old name
+    server.name += " worker"
+    await start(server.run(functools.partial(install, server)))
+    server.patience = math.inf
+
+
 async def feed(worker: "Worker", server: Holder, names: list[str]) -> None:
     """Give the worker the jobs of these agents until it leaves."""
     # On the pools' loop, so that a tool that blocks the worker's does not make it look frozen.
-    mending = start(_keep_mending(worker, server, names))
+    start(_keep_mending(worker, server, names))
     while not worker.leaving.is_set():
         try:
             await _listen(worker, server, names)
         except Exception as error:
             log.warning("The queue is out of reach (%s). Trying again.", describe(error))
             await worker.pause(1)
-    mending.cancel()
+    server.patience = PATIENCE_SECONDS
 
 
 async def _listen(worker: "Worker", server: Holder, names: list[str]) -> None:

@@ -3,38 +3,25 @@
 import contextlib
 import os
 import sqlite3
-import time
 from collections.abc import Sequence
-from datetime import datetime, timedelta
 from typing import Any, Unpack
 
 import msgspec
 
-from plainloop.errors import RunBusy, SetupError, StoreError
+from plainloop.errors import RunBusy, StoreError
 from plainloop.events import Event, Started
-from plainloop.journal import Day, Filters, RunRecord, codec, like_pattern
+from plainloop.journal import Day, Filters, RunRecord, codec, listing
 from plainloop.journal.database import Database, transaction
+from plainloop.journal.listing import CHANGING, COLUMNS, FIELDS
 from plainloop.journal.presence import Presence
 
-_FIELDS = RunRecord.__struct_fields__
-_COLUMNS = ", ".join(_FIELDS)
-_CHANGING = (
-    "outcome",
-    "reason",
-    "steps",
-    "tokens",
-    "cost_cents",
-    "seconds",
-    "updated",
-    "unstarted",
-)
-_INSERT_RUN = f"INSERT INTO runs ({_COLUMNS}, holder) VALUES ({'?, ' * len(_FIELDS)}?)"
-_UPDATE_RUN = f"UPDATE runs SET {' = ?, '.join(_CHANGING)} = ?, holder = ? WHERE number = ?"
+_INSERT_RUN = f"INSERT INTO runs ({COLUMNS}, holder) VALUES ({'?, ' * len(FIELDS)}?)"
+_UPDATE_RUN = f"UPDATE runs SET {' = ?, '.join(CHANGING)} = ?, holder = ? WHERE number = ?"
 _INSERT_COMMIT = "INSERT INTO commits VALUES (?, CAST(? AS TEXT), ?)"
 _INSERT_SETUP = "INSERT OR IGNORE INTO setups VALUES (?, CAST(? AS TEXT))"
 _IN_THREAD = "thread = ? AND quote(user) = quote(?)"
 _END_OF_THREAD = f"""
-    SELECT {_COLUMNS} FROM runs WHERE {_IN_THREAD} AND turn >= coalesce(
+    SELECT {COLUMNS} FROM runs WHERE {_IN_THREAD} AND turn >= coalesce(
         (SELECT turn FROM runs WHERE {_IN_THREAD} AND NOT unstarted ORDER BY turn DESC LIMIT 1), 0
     ) ORDER BY turn
 """
@@ -42,11 +29,6 @@ _TREE = """
     WITH RECURSIVE tree(id) AS (SELECT ? UNION SELECT runs.id FROM runs, tree ON parent = tree.id)
     SELECT number, id, holder FROM runs WHERE id IN tree
 """
-_CONDITIONS = {
-    "older_than": "updated < ?",
-    "search": "goal LIKE ? ESCAPE '\\'",
-    "before": "number < (SELECT number FROM runs WHERE id = ?)",
-}
 _DAYS = """
     SELECT CAST((started - ?1) / 86400 AS INTEGER), outcome, count(*), total(cost_cents),
         count(*) - count(cost_cents)
@@ -97,7 +79,7 @@ class SQLiteJournal:
             number = db.execute(_INSERT_RUN, (*msgspec.structs.astuple(record), holder)).lastrowid
             assert number
             return number
-        changes = [getattr(record, name) for name in _CHANGING]
+        changes = [getattr(record, name) for name in CHANGING]
         db.execute(_UPDATE_RUN, (*changes, holder, self._held[record.id]))
         return self._held[record.id]
 
@@ -147,21 +129,8 @@ class SQLiteJournal:
         return list(map(_record, rows))
 
     async def runs(self, **filters: Unpack[Filters]) -> list[RunRecord]:
-        limit = filters.pop("limit", None)
-        top_level = filters.get("id") is None and filters.get("parent") is None
-        conditions, values = ["+parent IS NULL" if top_level else "1"], list[object]()
-        for name, value in filters.items():
-            if name not in Filters.__annotations__:  # only these names ever reach the SQL
-                known = ", ".join(Filters.__annotations__)
-                raise SetupError(f"There is no filter {name!r}; the filters are {known}.")
-            if value is not None:
-                conditions.append(_CONDITIONS.get(name, f"{name} = ?"))
-                convert = {"older_than": _cutoff, "search": like_pattern}.get(name)
-                values.append(convert(value) if convert else value)
-        where = " AND ".join(conditions)
-        sql = f"SELECT {_COLUMNS} FROM runs WHERE {where} ORDER BY number DESC LIMIT ?"
-        rows = await self._query(sql, *values, -1 if limit is None else limit)
-        return list(map(_record, rows))
+        sql, values = listing.select("runs", filters)
+        return list(map(_record, await self._query(sql, *values)))
 
     async def days(self, since: float, agent: str | None, user: str | None) -> list[Day]:
         return [Day(*row) for row in await self._query(_DAYS, since, agent, user)]
@@ -209,11 +178,3 @@ class SQLiteJournal:
 
 def _record(row: Sequence[Any]) -> RunRecord:
     return RunRecord(*row[:-1], bool(row[-1]))  # type: ignore[call-arg]
-
-
-def _cutoff(age: object) -> float:
-    if isinstance(age, timedelta):
-        return time.time() - age.total_seconds()
-    if isinstance(age, datetime):
-        return age.timestamp()
-    raise SetupError(f"older_than must be a timedelta or a datetime, not {age!r}.")
