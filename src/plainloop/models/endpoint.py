@@ -22,9 +22,7 @@ class Endpoint(NamedTuple):
     @property
     def headers(self) -> dict[str, str]:
         """Those that carry the key."""
-        name = self.provider.key_header
-        prefix = "Bearer " if name == "Authorization" else ""
-        return {name: prefix + self.key} if self.key else {}
+        return self.provider.key_headers(self.key)
 
 
 def resolve(name: str, base_url: str | None = None, api_key: str | None = None) -> Endpoint:
@@ -37,21 +35,29 @@ def resolve(name: str, base_url: str | None = None, api_key: str | None = None) 
         )
     url = _parse(base_url or home, name)
     if provider is COMPATIBLE:
-        provider = _recognise(url)
-    elif url.path.rstrip("/") in ("", provider.root.rpartition("/")[0]):
-        url = url.with_path(provider.root, keep_query=True)
-
-    if provider.url_variable and home:  # each customer has an address, and a key, of their own
-        at_home = url.origin() == _parse(home, name).origin()
+        # A bare name at a known host has that provider's quirks and prices, but not its key.
+        rows = (row for row in PROVIDERS.values() if row.wire != "messages" and _host(row, url))
+        row = next(rows, COMPATIBLE).for_model(model)
+        provider = row._replace(wire="chat", key_variables=())
     else:
-        at_home = _is_at(provider, url)
+        provider = provider.for_model(model)
+        if url.path.rstrip("/") in ("", provider.root.rpartition("/")[0]):
+            url = url.with_path(provider.root, keep_query=True)
+    host = _host(provider, url)
+    if host in (others := provider.other_hosts or {}):
+        provider = provider._replace(price_list=others[host])
+
+    at_home = bool(host)
+    if provider.url_variable and home:  # another customer's address is not the key's own
+        at_home = url.origin() == _parse(home, name).origin()
     variables = provider.key_variables if at_home else ()
     key = (api_key or next(filter(None, map(os.environ.get, variables)), "")).strip()
-    if variables and not key:
-        raise SetupError(f"{name} needs a key: set {variables[0]}, or pass api_key=.")
+    if provider.key_variables and (host or at_home) and not key:
+        remedy = f"set {variables[0]}, or pass api_key=" if variables else "pass api_key="
+        raise SetupError(f"{name} needs a key for {url.host}: {remedy}.")
     if not (key.isascii() and key.isprintable()):
         raise SetupError(f"The key for {name} holds a stray character: copy it again.")
-    if key and url.user:
+    if key and url.user and provider.key_header == "Authorization":
         raise SetupError(f"{name} has both a key and a user name in base_url: remove one.")
     conceal(key)
     conceal(url.password or "")
@@ -68,13 +74,11 @@ def _parse(address: str, name: str) -> URL:
     return url
 
 
-def _is_at(provider: Provider, url: URL) -> bool:
-    host, own = url.host or "", (URL(provider.base_url).host or "", *provider.other_hosts)
-    known = any(host.endswith(name) if name.startswith(".") else host == name for name in own)
-    return known and url.scheme == "https" and url.is_default_port()
-
-
-def _recognise(url: URL) -> Provider:
-    """A bare name at a known host has that provider's quirks and prices, but not its key."""
-    found = next((row for row in PROVIDERS.values() if _is_at(row, url)), COMPATIBLE)
-    return found._replace(wire="chat", key_variables=(), url_variable="")
+def _host(provider: Provider, url: URL) -> str:
+    """The one of the provider's own hosts that the URL safely reaches, if any."""
+    if url.scheme == "https" and url.is_default_port() and url.host:
+        for own in (provider.base_url.removeprefix("https://"), *(provider.other_hosts or ())):
+            host = own.partition("/")[0]
+            if url.host == host or (host.startswith(".") and url.host.endswith(host)):
+                return host
+    return ""

@@ -86,17 +86,22 @@ async def _read(
             on_event(data)
     if response.status != 200:
         raise classify(response.status, b"".join(chunks), response.headers)
-    for data in parser.feed(b"\n\n") if streamed else ():  # some servers leave the last one open
+    body = b"".join(chunks)
+    if not (streamed or body.startswith((b"data:", b"event:"))):  # or a stream, mislabelled
+        return body
+    for data in parser.feed(body + b"\n\n"):  # some servers leave the last event open
         on_event(data)
-    return None if streamed else b"".join(chunks)
+    return None
 
 
 def _proxy_for(url: URL) -> URL | None:
-    host = url.host or ""
-    with contextlib.suppress(ValueError):
-        if host == "localhost" or ipaddress.ip_address(host).is_loopback:
-            return None
-    proxies = urllib.request.getproxies()
+    host, proxies = url.host or "", urllib.request.getproxies()
+    # urllib knows the names in NO_PROXY, but not its address ranges.
+    for network in ("127.0.0.0/8", "::1", "0.0.0.0", *proxies.get("no", "").split(",")):
+        with contextlib.suppress(ValueError):
+            address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
+            if address in ipaddress.ip_network(network.strip(), strict=False):
+                return None
     kind = url.scheme if url.scheme in proxies else "all"
     if kind not in proxies or urllib.request.proxy_bypass(f"{host}:{url.port}"):
         return None
@@ -105,7 +110,7 @@ def _proxy_for(url: URL) -> URL | None:
     except ValueError:
         proxy = URL()
     conceal(proxy.password or "")
-    if proxy.scheme in ("socks", "socks5", "socks5h"):
+    if proxy.scheme in ("socks", "socks5", "socks5h") and proxy.host:
         return proxy.with_scheme("socks5").with_port(proxy.port or 1080)
     if proxy.scheme not in ("http", "https") or not proxy.host:
         raise SetupError(

@@ -13,10 +13,13 @@ _NAME = re.compile(r"""["']name["']\s*:\s*["']([^"']{1,128})["']""")
 
 def split_thinking(text: str) -> tuple[str, str]:
     """A leading <think> block with its tags, and the rest. Elsewhere the tag is just text."""
-    if not text.lstrip().startswith(THINK):
-        return "", text
     thought, end, rest = text.partition(END_THINK)
-    return thought + end, rest.lstrip()
+    # Some chat templates put the opening tag into the prompt, so only the closing one comes.
+    half = end and thought.endswith("\n") and rest.startswith("\n") and THINK not in thought
+    if not (half or thought.lstrip().startswith(THINK)):
+        return "", text
+    rest = rest.lstrip()
+    return text[: len(text) - len(rest)], rest
 
 
 def lift_calls(reply: Reply, *, anywhere: bool = False) -> Reply:

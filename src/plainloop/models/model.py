@@ -1,7 +1,6 @@
 """`Model`: from a string such as "deepseek:deepseek-chat" to something that answers requests."""
 
 import functools
-import os
 import re
 import sys
 import time
@@ -10,24 +9,35 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 
 from plainloop.errors import ModelError, SetupError
-from plainloop.messages import ModelInfo, Rate, ToolSpec
-from plainloop.models import markup, prices, prompted
-from plainloop.models.providers import COMPATIBLE, PROVIDERS
+from plainloop.messages import Json, ModelInfo, Rate, ToolSpec
+from plainloop.models import markup, prompted
+from plainloop.models.providers import MCT, Provider, split_name
 from plainloop.protocol import ChatModel, OnText, Reply, Request
 from plainloop.redaction import conceal
 from plainloop.text import measure
 
 if TYPE_CHECKING:
+    from plainloop.models.endpoint import Endpoint
     from plainloop.models.wire import Wire
 
 # The ceilings and the loop rest on these, so they are the runtime's to set.
 _RESERVED = {"max_tokens", "max_completion_tokens", "max_output_tokens", "n", "stream"}
-_RESERVED |= {"model", "messages", "input", "tools"}
+_RESERVED |= {"model", "messages", "input", "tools", "system", "instructions"}
+_RESERVED |= {"previous_response_id", "conversation", "background"}
 _NO_TOOL_SUPPORT = re.compile(
     r"not support(s|ed)? (tool|function)|(tools?|function call\w*) (is|are) not supported"
     r"|enable-auto-tool-choice|requires --jinja|no endpoints found that support tool",
     re.IGNORECASE,
 )
+_STALE_STATE = re.compile(r"different conversation|invalid .?signature|encrypted.content", re.I)
+# What no table can know, such as the model behind a deployment's name, a refusal tells us.
+_LESSONS: dict[str, Json] = {
+    r"tools with reasoning_effort are not supported": {"wire": "responses"},
+    r"use .?max_completion_tokens": {"cap": MCT},
+    r"response_format|text\.format|output_config\.format|json.schema|grammar": {"json_mode": ""},
+    r"stream_options": {"stream_usage": False},
+    r"(?=.*(temperature|top_[pk])).*(support|deprecated|only \S+ is allowed)": {"sampling": False},
+}
 
 
 class Model:
@@ -57,15 +67,15 @@ class Model:
         fallback: "str | ChatModel | None" = None,
         **request_options: Any,
     ) -> None:
-        prefix, colon, rest = name.partition(":")
+        prefix, _, rest = name.partition(":")
         self.name, self.base_url, self._api_key = name, base_url, api_key
         self.fallback = Model(fallback) if isinstance(fallback, str) else fallback
-        self._prefix = prefix.lower() if colon and prefix.lower() in PROVIDERS else ""
-        self._model = rest if self._prefix else name
-        self._provider = PROVIDERS.get(self._prefix, COMPATIBLE)
         self._rates = None if price is None else (_rate(price),)
         self._window, self._max_output, self._timeout = context_window, max_output, timeout
-        self._retries, self._tool_mode, self._options = retries, tool_mode, request_options
+        self._retries, self._tool_mode = retries, tool_mode
+        extra_body = request_options.pop("extra_body", None) or {}  # as OpenAI's client takes it
+        self._options = request_options = request_options | extra_body
+        self._endpoint: Endpoint
         self._wire: Wire | None = None
         self._info, self._info_expires = ModelInfo(name), 0.0
 
@@ -91,7 +101,10 @@ class Model:
             info = await self._embedded.prepare()
             return info.replace(rates=self._rates) if self._rates else info
         if time.time() >= self._info_expires:
-            self._wire = self._wire or self._connect()
+            if not self._wire:
+                from plainloop.models.endpoint import resolve  # with the HTTP client, so late
+
+                self._connect(resolve(self.name, self.base_url, self._api_key))
             # Prices that vary by the time of day change on the minute.
             self._info, self._info_expires = self._describe(), time.time() // 60 * 60 + 60
         return self._info
@@ -101,13 +114,17 @@ class Model:
             return await self._embedded.complete(request, on_text)
         in_text = (await self.prepare()).prompted and bool(request.tools)
         text = markup.TextFilter(on_text, anywhere=in_text) if on_text else None
-        assert self._wire
+        wire = self._wire
+        assert wire
+        sent = request
+        if in_text:  # an answer's schema would leave no room for a call
+            sent = prompted.rewrite(request).replace(output_schema=None)
+        elif request.output_schema and _can_only_now_enforce(wire.provider, request):
+            sent = request.replace(tools=(), cache={})
         try:
-            sent = prompted.rewrite(request) if in_text else request
-            reply = await self._wire.complete(sent, text.feed if text else None)
+            reply = await wire.complete(sent, text.feed if text else None)
         except ModelError as error:
-            if self._tool_mode == "auto" and not in_text and _NO_TOOL_SUPPORT.search(str(error)):
-                self._info = self._info.replace(prompted=True, overhead=_prompted_overhead())
+            if not error.billed and self._adapt(wire, request, error, in_text=in_text):
                 raise ModelError(str(error), "transient", retry_after=0) from None
             raise
         if text:
@@ -119,11 +136,8 @@ class Model:
             await http.close_idle()
 
     def _check(self) -> None:
-        if not (self._embedded or (self._model and (self._prefix or self.base_url))):
-            raise SetupError(
-                f'There is no model {self.name!r}: write "provider:model" with one of '
-                f'{", ".join(PROVIDERS)}, or "local", or pass base_url=.'
-            )
+        if not self._embedded:
+            split_name(self.name, self.base_url)
         if self._tool_mode not in ("auto", "native", "prompted"):
             raise SetupError('tool_mode must be "auto", "native" or "prompted".')
         sizes = (self._window, self._max_output, self._timeout)
@@ -131,7 +145,7 @@ class Model:
             raise SetupError(
                 "context_window, max_output and timeout must be above 0, retries 0 or more."
             )
-        if taken := _RESERVED & {*self._options, *self._options.get("extra_body", ())}:
+        if taken := _RESERVED & {*self._options}:
             raise SetupError(
                 f"plainloop sets {taken.pop()} itself; to cap replies, pass max_output=."
             )
@@ -140,48 +154,58 @@ class Model:
         except TypeError as error:
             raise SetupError(f"Request options must be JSON values ({error}).") from None
 
-    def _connect(self) -> "Wire":
-        from yarl import URL
-
+    def _connect(self, endpoint: "Endpoint") -> None:
+        from plainloop.models.anthropic import MessagesWire
         from plainloop.models.chat import ChatWire
+        from plainloop.models.responses import ResponsesWire
 
-        try:
-            url = URL(self.base_url or self._provider.base_url)
-        except ValueError:
-            url = URL()
-        if url.scheme not in ("http", "https") or not url.host:
-            raise SetupError(f"The base_url of {self.name} must start with http:// or https://.")
-        own = URL(self._provider.base_url)
-        at_home = url.scheme == own.scheme and url.host in (own.host, *self._provider.other_hosts)
-        key = self._key(at_home)
-        for secret in (key, url.password, *self._options.get("extra_headers", {}).values()):
-            conceal(secret or "")
-        return ChatWire(self._provider, url, self._model, key, self._timeout, self._options)
+        for secret in (self._options.get("extra_headers") or {}).values():
+            conceal(secret)
+        wires: Json = {"chat": ChatWire, "responses": ResponsesWire, "messages": MessagesWire}
+        self._wire = wires[endpoint.provider.wire](*endpoint, self._timeout, self._options)
+        self._endpoint = endpoint
 
-    def _key(self, at_home: bool) -> str | None:
-        """A key from the environment goes only to its own provider's address."""
-        variables = self._provider.key_variables if at_home else ()
-        key = (self._api_key or next(filter(None, map(os.environ.get, variables)), "")).strip()
-        if variables and not key:
-            raise SetupError(f"{self.name} needs a key: set {variables[0]}, or pass api_key=.")
-        if not (key.isascii() and key.isprintable()):
-            raise SetupError(f"The key for {self.name} holds a stray character: copy it again.")
-        return key or None
+    def _adapt(self, wire: "Wire", request: Request, error: ModelError, *, in_text: bool) -> bool:
+        """Change what we send, if the refusal says how. Whether another attempt is worth it."""
+        said = str(error)
+        for pattern, changes in _LESSONS.items() if error.kind == "fatal" else ():
+            if (
+                re.search(pattern, said, re.I)
+                and wire.provider._replace(**changes) != wire.provider
+            ):
+                row = self._endpoint.provider._replace(**changes)
+                self._connect(self._endpoint._replace(provider=row))
+                return True
+        if _STALE_STATE.search(said) and any(map(wire.own_reasoning, request.messages)):
+            wire.forget_reasoning(request)
+            return True
+        if self._tool_mode == "auto" and not in_text and _NO_TOOL_SUPPORT.search(said):
+            self._info = self._info.replace(prompted=True, overhead=_prompted_overhead())
+            return True
+        return False
 
     def _describe(self) -> ModelInfo:
-        provider, listing = self._provider, prices.Listing()
-        if not (self._rates and self._window):
-            listing = prices.look_up(self._prefix, provider.price_list, self._model)
-        in_text = self._tool_mode == "prompted" or self._info.prompted
+        from plainloop.models import prices
+
+        wire, in_text = self._wire, self._tool_mode == "prompted" or self._info.prompted
+        assert wire
         return ModelInfo(
             self.name,
-            self._rates or listing.rates or ((Rate(0, 0),) if provider.free else ()),
-            self._window or listing.context_window or provider.context_window,
-            self._max_output or 8192,
+            prices.rates(wire, self._rates),
+            self._window or wire.provider.context_window,
+            self._max_output or wire.provider.max_output + wire.thinking_budget,
             self._retries,
             in_text,
             _prompted_overhead() if in_text else 0,
         )
+
+
+def _can_only_now_enforce(provider: Provider, request: Request) -> bool:
+    """Whether the model has tried to answer in JSON and failed, and so can do without tools."""
+    match request.messages[-2:]:
+        case [answer, note] if provider.json_mode and not provider.json_with_tools:
+            return note.source == "runtime" and "schema" in note.text and "{" in answer.text
+    return False
 
 
 @functools.cache

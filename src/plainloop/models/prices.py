@@ -1,50 +1,61 @@
-"""What a model costs and how much it can read, from genai-prices or from our own list."""
+"""What a model costs, from our own list or from genai-prices.
+
+The context windows of genai-prices are not used. Some are out of date, and one that is too small
+would refuse a prompt that fits, while a provider's refusal is free and leads to compaction.
+"""
 
 import functools
+import re
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import Any
 
-from plainloop.messages import Rate
+from plainloop.messages import Json, Rate
+from plainloop.models.wire import Wire
 
-CNY_PER_USD = 7.0
-
-
-class Listing(NamedTuple):
-    rates: tuple[Rate, ...] = ()
-    context_window: int | None = None
+_SNAPSHOT = re.compile(r"(-(latest|preview|exp|\d{3,}|\d\d-\d\d+))+$")
 
 
-def _yuan(window: int, *tiers: tuple[int, float, float, float]) -> Listing:
-    """Each tier is (above this many input tokens, input, output, cache read) in CNY a million."""
-    usd = 1 / CNY_PER_USD
-    rates = (Rate(i * usd, o * usd, cached * usd, above=above) for above, i, o, cached in tiers)
-    return Listing(tuple(rates), window)
+def rates(wire: Wire, given: tuple[Rate, ...] | None) -> tuple[Rate, ...]:
+    """As of now, since some prices change with the hour. Empty if the price is unknown."""
+    options, factor = wire.options, wire.provider.cache_write
+    dearer = options.get("service_tier") not in (None, "auto", "default", "flex", "standard_only")
+    if not given and (dearer or options.get("speed") == "fast"):
+        return ()
+    found = given or _listed(wire.provider.price_list, wire.model.lower(), wire.thinks)
+    if options.get("cache_control", {}).get("ttl") == "1h":
+        return tuple(r.replace(cache_write=max(r.cache_write or 0, r.input * 2)) for r in found)
+    if given and given[0].cache_write is None and factor != 1:
+        return (given[0].replace(cache_write=given[0].input * factor),)
+    return found
 
 
-# genai-prices lacks these. Mainland list prices as of 2027-01, at the thinking mode's rate.
-OWN_LIST = {
-    "qwen:qwen-flash": _yuan(
-        1_000_000, (0, 0.2, 1.5, 0.1), (128_000, 0.6, 6, 0.2), (256_000, 1.2, 12, 0.3)
-    ),
-    "qwen:qwen-plus": _yuan(
-        1_000_000, (0, 0.8, 8, 0.2), (128_000, 2.4, 24, 0.5), (256_000, 4.8, 64, 1)
-    ),
-}
-
-
-def look_up(provider: str, price_list: str, model: str) -> Listing:
-    """As of now, since some prices change with the hour."""
-    if own := OWN_LIST.get(f"{provider}:{model}"):
-        return own
-    if not price_list or not (found := _find(price_list, model)):
-        return Listing()
+def _listed(price_list: str, model: str, thinks: bool) -> tuple[Rate, ...]:
+    if price_list in ("", "free"):
+        return (Rate(0, 0),) if price_list else ()
+    own = _own_lists().get(price_list, {})
+    for name, tiers in own.get("models", {}).items():
+        if re.fullmatch(name, model):
+            usd = 1 / own["per_dollar"]
+            return tuple(
+                Rate(read * usd, out[-1 if thinks else 0] * usd, cached * usd, above=above * 1000)
+                for above, read, cached, *out in tiers
+            )
+    if not (found := _find(price_list, model.removeprefix("models/"))):
+        return ()
     prices = found.get_prices(datetime.now(UTC))
     kinds = [prices.input_mtok, prices.output_mtok, prices.cache_read_mtok, prices.cache_write_mtok]
     if None in kinds[:2]:
-        return Listing((), found.context_window)
+        return ()
     starts = sorted({0} | {tier.start for kind in kinds for tier in getattr(kind, "tiers", ())})
-    rates = (Rate(*(_at(kind, start) for kind in kinds), above=start) for start in starts)  # type: ignore[misc]
-    return Listing(tuple(rates), found.context_window)
+    return tuple(Rate(*(_at(kind, start) for kind in kinds), above=start) for start in starts)  # type: ignore[misc]
+
+
+@functools.cache
+def _own_lists() -> Json:
+    import tomllib
+    from importlib.resources import files
+
+    return tomllib.loads(files("plainloop.models").joinpath("prices.toml").read_text("utf-8"))
 
 
 @functools.cache
@@ -52,9 +63,13 @@ def _find(price_list: str, model: str) -> Any:
     from genai_prices.data_snapshot import get_snapshot  # slow to import
 
     try:
-        return get_snapshot().find_provider_model(model, None, price_list, None)[1]
+        found = get_snapshot().find_provider_model(model, None, price_list, None)[1]
     except LookupError:
         return None
+    # It matches some names by their start alone, which would price "x-nano-pro" as "x-nano".
+    stem = _SNAPSHOT.sub("", model)
+    exact = found.id.lower() in (model, stem) or not found.is_match(model + "~")
+    return found if exact or (found.is_match(stem) and not found.is_match(stem[:-1])) else None
 
 
 def _at(price: Any, start: int) -> Any:

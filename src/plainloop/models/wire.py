@@ -1,20 +1,35 @@
 """What every wire format has in common: one request out, and one reply back, streamed or not."""
 
+import hashlib
+import logging
+import re
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from collections.abc import Iterator
+from typing import Any, ClassVar
 
 import msgspec
 from yarl import URL
 
 from plainloop.errors import ModelError
-from plainloop.messages import Json, Message
+from plainloop.messages import Call, Finish, Json, Message, Reasoning, Usage
+from plainloop.models import schemas
+from plainloop.models.failures import classify
 from plainloop.models.http import Address
+from plainloop.models.markup import split_thinking
 from plainloop.models.providers import Provider
 from plainloop.protocol import OnText, Reply, Request
+from plainloop.redaction import describe
+
+# A piece of a reply, with the provider's own fields for it. None is all the provider's own.
+Part = tuple[str | Call | None, Json]
 
 
 class Reader(ABC):
     """Puts one reply together. Each method may raise ModelError."""
+
+    def __init__(self, origin: str, on_text: OnText | None) -> None:
+        self.origin, self.on_text = origin, on_text
+        self.begun = False  # the model has set to work, so a failure may still be billed
 
     @abstractmethod
     def event(self, data: bytes) -> None:
@@ -28,11 +43,31 @@ class Reader(ABC):
     def reply(self) -> Reply | None:
         """None if the stream stopped before its end."""
 
+    def failure(self, error: Any) -> ModelError:
+        """For an error that came with status 200."""
+        failure = classify(200, msgspec.json.encode(error))
+        failure.billed |= self.begun
+        return failure
+
+    def assemble(
+        self, parts: list[Part], finish: Finish, usage: Usage | None, *, bound: bool = False
+    ) -> Reply:
+        """Texts and calls are stored once, and a guard may change them: state notes their place."""
+        _, text = split_thinking("".join(part for part, _ in parts if isinstance(part, str)))
+        calls = tuple(part for part, _ in parts if isinstance(part, Call))
+        layout = [
+            ["own" if part is None else "call" if isinstance(part, Call) else len(part), fields]
+            for part, fields in parts
+        ]
+        state = Reasoning(self.origin, layout, bound) if any(own for _, own in parts) else None
+        return Reply(text, calls, finish, usage, state)
+
 
 class Wire(ABC):
     """One model at one endpoint."""
 
     path: ClassVar[str]
+    history: ClassVar[str] = "messages"  # the field that holds the conversation
 
     def __init__(
         self,
@@ -43,43 +78,128 @@ class Wire(ABC):
         timeout: float,
         options: Json,
     ) -> None:
-        self.provider, self.model, self.options = provider, model, dict(options)
-        self.origin = f"{base_url.with_user(None).with_query(None)} {model}"  # see Reasoning
-        path = base_url.path.rstrip("/").removesuffix(self.path) + self.path
+        self.provider, self.model = provider, model
+        caching = {"cache_control": {"type": "ephemeral"}} if provider.asks_for_cache else {}
+        self.options: Json = {k: v for k, v in (caching | options).items() if v is not None}
+        for name in () if provider.sampling else ("temperature", "top_p", "top_k"):
+            if self.options.pop(name, None) is not None:
+                logging.getLogger("plainloop").warning("%s takes no %s: left out.", model, name)
+        self.thinks = bool(self.options.get("enable_thinking", provider.thinks))
+        asked = self.options.get("thinking")
+        budget = asked.get("budget_tokens") if isinstance(asked, dict) else None
+        self.thinking_budget: int = budget or self.options.get("thinking_budget") or 0
+
+        path = base_url.path.rstrip("/").removesuffix(self.path)
+        if self.path.startswith("/v1/"):  # people write such a base with and without it
+            path = path.removesuffix("/v1")
+        url = base_url.with_path(path + self.path)
+        self.origin = f"{url.with_user(None)} {model}"  # see Reasoning
         headers = self.headers(key) | self.options.pop("extra_headers", {})
-        self.options |= self.options.pop("extra_body", {})
-        self._address = Address(
-            base_url.with_path(path).with_query(base_url.query), headers, timeout
-        )
+        self._address = Address(url.with_query(base_url.query), headers, timeout)
 
     def headers(self, key: str | None) -> dict[str, str]:
-        return {"Authorization": f"Bearer {key}"} if key else {}
-
-    @abstractmethod
-    def encode(self, request: Request, stream: bool) -> bytes: ...
+        return self.provider.key_headers(key)
 
     @abstractmethod
     def reader(self, on_text: OnText | None) -> Reader: ...
 
+    @abstractmethod
+    def opening(self, request: Request) -> Json:
+        """The body without any message. It stays as it is for as long as the prompt only grows."""
+
+    @abstractmethod
+    def extend(self, history: list[Any], request: Request, start: int) -> None:
+        """Add the request's messages from `start` on."""
+
+    @abstractmethod
+    def closing(self, request: Request, stream: bool) -> Json:
+        """The fields that may differ from one step to the next."""
+
+    def encode(self, request: Request, stream: bool) -> bytes:
+        body, done = request.cache.pop(self, None) or (self.opening(request), 0)
+        self.extend(body[self.history], request, done)
+        request.cache[self] = body, len(request.messages)
+        return msgspec.json.encode(body | self.closing(request, stream))
+
     async def complete(self, request: Request, on_text: OnText | None) -> Reply:
-        reader = self.reader(on_text)
+        sent, reader = self.encode(request, on_text is not None), self.reader(on_text)
         try:
-            body = await self._address.post(self.encode(request, on_text is not None), reader.event)
+            body = await self._address.post(sent, reader.event)
             if body is not None:
                 reader.body(body)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            problem = f"The reply is not in the expected format ({error}): check base_url."
+            reply = reader.reply()
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            problem = (
+                f"The reply is not in the expected format ({describe(error)}): check base_url."
+            )
             raise ModelError(problem, "transient", billed=True) from None
-        if (reply := reader.reply()) is None:
+        if reply is None:
             raise ModelError("The reply stopped before its end.", "transient", billed=True)
         return reply
 
-    def own_reasoning(self, message: Message) -> Json | None:
+    def forget_reasoning(self, request: Request) -> None:
+        """Send the messages so far without their state, from now on."""
+        request.cache.pop(self, None)
+        bare = [message.replace(reasoning=None) for message in request.messages]
+        self.encode(request.replace(messages=bare), stream=False)
+
+    def own_reasoning(self, message: Message) -> Any:
         """A message's reasoning state, if this endpoint made it."""
         reasoning = message.reasoning
         return reasoning.data if reasoning and reasoning.origin == self.origin else None
+
+    def parts(self, message: Message) -> Iterator[Part]:
+        """The reverse of `Reader.assemble`."""
+        layout, text, calls = self.own_reasoning(message) or (), message.text, iter(message.calls)
+        whole = len(text) == sum(place for place, _ in layout if isinstance(place, int))
+        for place, fields in layout:
+            if place == "own":
+                yield None, fields
+            elif place == "call":
+                if call := next(calls, None):
+                    yield call, fields
+            elif piece := text[: place if whole else None]:
+                yield piece, fields
+                text = text[len(piece) :]
+        yield from [(text, {})] if text else ()
+        yield from ((call, {}) for call in calls)
+
+    def call_id(self, given: str) -> str:
+        """An id that the provider accepts. It is the same in every request and every process."""
+        if not self.provider.call_id or re.fullmatch(self.provider.call_id, given):
+            return given
+        return hashlib.sha256(given.encode()).hexdigest()[:9]
+
+    def output_format(self, request: Request) -> Json | None:
+        """The answer's schema as OpenAI takes it, if the provider can enforce it here."""
+        schema, provider = request.output_schema, self.provider
+        safe = provider.json_mode and (provider.json_with_tools or not request.tools)
+        if not (schema and safe and schema.get("type") == "object"):
+            return None
+        strict = schemas.strict(schema)
+        return {"name": "answer", "schema": strict or schema, "strict": strict is not None}
 
 
 def raw(value: object) -> msgspec.Raw:
     """Encoded now, and copied as it is into each later request."""
     return msgspec.Raw(msgspec.json.encode(value))
+
+
+def as_text(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
+
+
+def openai_usage(usage: Json | None, read: str, written: str) -> Usage | None:
+    """The two formats differ only in their names for the tokens read and written."""
+    if not usage:
+        return None
+    given, cache = usage.get(read) or 0, usage.get(read + "_details") or {}
+    hits = cache.get("cached_tokens") or usage.get("prompt_cache_hit_tokens")
+    return Usage(
+        int(given),
+        # Some providers leave reasoning out of the output, but not out of the total.
+        int(max(usage.get(written) or 0, (usage.get("total_tokens") or 0) - given)),
+        int(hits or usage.get("cached_tokens") or 0),
+        int(cache.get("cache_write_tokens") or 0),
+        int((usage.get(written + "_details") or {}).get("reasoning_tokens") or 0),
+    )

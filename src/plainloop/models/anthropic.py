@@ -1,0 +1,157 @@
+"""Anthropic's Messages format."""
+
+import base64
+from typing import Any
+
+import msgspec
+
+from plainloop.messages import Call, Finish, Json, Media, Message, Usage
+from plainloop.models.wire import Part, Reader, Wire, as_text, raw
+from plainloop.protocol import OnText, Reply, Request
+
+MIN_THINKING = 1024
+
+_FINISH: dict[str, Finish] = {
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "pause_turn": "length",
+    "refusal": "refused",
+}
+_decode = msgspec.json.Decoder(Json).decode
+
+
+class MessagesWire(Wire):
+    path = "/v1/messages"
+
+    def headers(self, key: str | None) -> dict[str, str]:
+        return super().headers(key) | {"anthropic-version": "2023-06-01"}
+
+    def reader(self, on_text: OnText | None) -> Reader:
+        return _MessagesReader(self.origin, on_text)
+
+    def opening(self, request: Request) -> Json:
+        body: Json = {"model": self.model, "messages": []} | self.options
+        if request.instructions.strip():
+            # The body's mark caches this conversation. This one caches what all runs share.
+            mark = {key: body[key] for key in ["cache_control"] if key in body}
+            body["system"] = raw([{"type": "text", "text": request.instructions} | mark])
+        if request.tools:
+            specs = (
+                {"name": spec.name, "description": spec.description, "input_schema": spec.schema}
+                for spec in request.tools
+            )
+            body["tools"] = raw(list(specs))
+            if not request.parallel:
+                body["tool_choice"] = {"type": "auto", "disable_parallel_tool_use": True}
+        config = {"effort": body.pop("reasoning_effort")} if "reasoning_effort" in body else {}
+        if (output := self.output_format(request)) and output["strict"]:
+            config["format"] = raw({"type": "json_schema", "schema": output["schema"]})
+        return body | ({"output_config": config | body.get("output_config", {})} if config else {})
+
+    def extend(self, history: list[Any], request: Request, start: int) -> None:
+        for message in request.messages[start:]:
+            role = "assistant" if message.role == "assistant" else "user"
+            # Roles alternate, and the results of one turn's calls share one message.
+            if not history or history[-1]["role"] != role:
+                history.append({"role": role, "content": []})
+            history[-1]["content"] += map(raw, self._blocks(message) or _content("", ()))
+
+    def closing(self, request: Request, stream: bool) -> Json:
+        room = request.max_output
+        body: Json = {"max_tokens": room, "stream": stream}
+        if self.thinking_budget >= room and "thinking" in self.options:  # it must fit inside
+            smaller = self.options["thinking"] | {"budget_tokens": room // 2}
+            body["thinking"] = smaller if room // 2 >= MIN_THINKING else {"type": "disabled"}
+        if request.answer_only and request.tools:
+            body["tool_choice"] = {"type": "none"}
+        return body
+
+    def _blocks(self, message: Message) -> list[Json]:
+        if message.role == "tool":
+            result = {"type": "tool_result", "tool_use_id": self.call_id(message.call_id)}
+            content = _content(message.text, message.media)
+            return [result | {"content": content, "is_error": not message.ok}]
+        if message.role != "assistant":
+            return _content(message.text, message.media)
+        blocks: list[Json] = []
+        for part, own in self.parts(message):
+            if isinstance(part, Call):
+                call = {"id": self.call_id(part.id), "name": part.name, "input": part.arguments}
+                blocks.append({"type": "tool_use"} | call)
+            elif part is None or part.strip():
+                blocks.append(own or {"type": "text", "text": part})
+        return blocks
+
+
+def _content(text: str, attached: tuple[Media, ...]) -> list[Json]:
+    """Neither a blank text nor an empty message is accepted."""
+    blocks: list[Json] = [{"type": "text", "text": text}] if text.strip() else []
+    for media in attached:
+        data = base64.b64encode(media.data).decode()
+        source = {"type": "base64", "media_type": media.mime, "data": data}
+        kind = "document" if media.mime == "application/pdf" else "image"
+        blocks.append({"type": kind, "source": source})
+    return blocks or [{"type": "text", "text": "(empty)"}]
+
+
+class _MessagesReader(Reader):
+    def __init__(self, origin: str, on_text: OnText | None) -> None:
+        super().__init__(origin, on_text)
+        self._blocks: dict[int, Json] = {}
+        self._pieces: dict[tuple[int, str], list[str]] = {}  # by block and field
+        self._usage: Json = {}
+        self._stop: str | None = None
+
+    def event(self, data: bytes) -> None:
+        event = _decode(data) if data.strip() not in (b"", b"[DONE]") else {}
+        match event.get("type", "error" if event else ""):
+            case "content_block_delta":
+                self._blocks.setdefault(event["index"], {"type": "text"})
+                for field, piece in event["delta"].items():
+                    if field != "type" and isinstance(piece, str):
+                        self._pieces.setdefault((event["index"], field), []).append(piece)
+                        if field == "text" and self.on_text:
+                            self.on_text(piece)
+            case "content_block_start":
+                self.begun, self._blocks[event["index"]] = True, event["content_block"]
+            case "message_start":
+                self._count(event["message"])
+            case "message_delta":
+                self._stop = event["delta"].get("stop_reason") or self._stop
+                self._count(event)
+            case "error":
+                raise self.failure(event)
+
+    def body(self, data: bytes) -> None:
+        message = _decode(data)
+        if not isinstance(message.get("content"), list):
+            raise self.failure(message)
+        self._blocks = dict(enumerate(message["content"]))
+        self._stop = message.get("stop_reason") or "end_turn"
+        self._count(message)
+
+    def _count(self, holder: Json) -> None:
+        """The counts are totals so far, and a later event may leave some out."""
+        self._usage |= {name: count for name, count in (holder.get("usage") or {}).items() if count}
+
+    def reply(self) -> Reply | None:
+        if self._stop is None:
+            return None
+        for (index, field), pieces in self._pieces.items():
+            block = self._blocks[index]
+            block[field] = (block.get(field) or "") + "".join(pieces)
+        discard = self._stop == "schema_enforcement_failed"
+        parts = [] if discard else [_part(block) for block in self._blocks.values()]
+        count = self._usage.get
+        read, written = count("cache_read_input_tokens", 0), count("cache_creation_input_tokens", 0)
+        thinking = count("output_tokens_details", {}).get("thinking_tokens") or 0
+        given = count("input_tokens", 0) + read + written  # Anthropic counts the three apart
+        usage = Usage(given, count("output_tokens", 0), read, written, thinking) if given else None
+        return self.assemble(parts, _FINISH.get(self._stop, "stop"), usage, bound=True)
+
+
+def _part(block: Json) -> Part:
+    if block["type"] == "tool_use":
+        arguments = block.get("partial_json") or as_text(block.get("input") or {})
+        return Call(block["name"], {}, block.get("id") or "", arguments), {}
+    return (block.get("text") or "", {}) if block["type"] == "text" else (None, block)

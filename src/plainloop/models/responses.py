@@ -1,0 +1,141 @@
+"""OpenAI's Responses format. Nothing is stored there: each request holds the whole prompt."""
+
+from typing import Any
+
+import msgspec
+
+from plainloop.messages import Call, Finish, Json, Media, Message
+from plainloop.models.wire import Part, Reader, Wire, as_text, openai_usage, raw
+from plainloop.protocol import OnText, Reply, Request
+
+_decode = msgspec.json.Decoder(Json).decode
+
+
+class ResponsesWire(Wire):
+    path, history = "/responses", "input"
+
+    def reader(self, on_text: OnText | None) -> Reader:
+        return _ResponsesReader(self.origin, on_text)
+
+    async def complete(self, request: Request, on_text: OnText | None) -> Reply:
+        reply = await super().complete(request, on_text)
+        # llama-server calls a reply "completed" even when the cap has cut it off.
+        capped = reply.usage and reply.usage.output_tokens == request.max_output
+        return reply.replace(finish="length") if capped and reply.finish == "stop" else reply
+
+    def opening(self, request: Request) -> Json:
+        body: Json = {"model": self.model, "input": [], "instructions": request.instructions}
+        body |= {"store": False, "include": ["reasoning.encrypted_content"]} | self.options
+        if effort := body.pop("reasoning_effort", None):
+            body["reasoning"] = {"effort": effort} | body.get("reasoning", {})
+        if request.tools:
+            # Left unsaid, strict is on, and a model then makes up every optional argument.
+            kind = {"type": "function", "strict": False}
+            specs = (
+                {"name": spec.name, "description": spec.description, "parameters": spec.schema}
+                for spec in request.tools
+            )
+            body["tools"] = raw([kind | spec for spec in specs])
+            body |= {} if request.parallel else {"parallel_tool_calls": False}
+        if output := self.output_format(request):
+            body["text"] = raw({"format": {"type": "json_schema"} | output} | body.get("text", {}))
+        return body
+
+    def extend(self, history: list[Any], request: Request, start: int) -> None:
+        for message in request.messages[start:]:
+            history += map(raw, self._items(message))
+
+    def closing(self, request: Request, stream: bool) -> Json:
+        body: Json = {"max_output_tokens": request.max_output, "stream": stream}
+        return body | ({"tool_choice": "none"} if request.answer_only and request.tools else {})
+
+    def _items(self, message: Message) -> list[Json]:
+        if message.role == "assistant":
+            items = [self._item(*part) for part in self.parts(message)]
+            while items and items[-1].get("type") == "reasoning":  # refused with nothing after it
+                items.pop()
+            return items
+        content: Any = message.text
+        if message.media:
+            content = [{"type": "input_text", "text": content}, *map(_media, message.media)]
+        if message.role == "tool":
+            call_id = self.call_id(message.call_id)
+            return [{"type": "function_call_output", "call_id": call_id, "output": content}]
+        return [{"role": message.role, "content": content}]
+
+    def _item(self, part: str | Call | None, own: Json) -> Json:
+        if isinstance(part, Call):
+            call = {"name": part.name, "arguments": as_text(part.arguments)}
+            return own | {"type": "function_call", "call_id": self.call_id(part.id)} | call
+        if part is None:
+            return own
+        item = own | {"type": "message", "role": "assistant"}
+        if "id" not in own:
+            return item | {"content": part}
+        text = {"type": "output_text", "text": part, "annotations": []}
+        return item | {"status": "completed", "content": [text]}
+
+
+def _media(media: Media) -> Json:
+    if media.mime == "application/pdf":
+        return {"type": "input_file", "filename": media.name or "file.pdf", "file_data": media.url}
+    return {"type": "input_image", "image_url": media.url, "detail": "auto"}
+
+
+class _ResponsesReader(Reader):
+    def __init__(self, origin: str, on_text: OnText | None) -> None:
+        super().__init__(origin, on_text)
+        self._items: list[Json] = []
+        self._response: Json | None = None
+
+    def event(self, data: bytes) -> None:
+        event = _decode(data) if data.strip() not in (b"", b"[DONE]") else {}
+        match event.get("type", "error" if event else "").removeprefix("response."):
+            case "output_text.delta" if self.on_text:
+                self.on_text(event["delta"])
+            case "output_item.added":
+                self.begun = True
+            case "output_item.done":
+                self._items.append(event["item"])
+            case "completed" | "incomplete" | "failed" as status:
+                self._end({"status": status} | event["response"])
+            case "error":
+                raise self.failure(event)
+
+    def body(self, data: bytes) -> None:
+        self._end(_decode(data))
+
+    def _end(self, response: Json) -> None:
+        if response.get("error") or response.keys().isdisjoint(("output", "status")):
+            self.begun |= bool(response.get("output"))
+            raise self.failure(response.get("error") or response)
+        if response.get("status", "completed") in ("completed", "incomplete"):
+            self._response = response
+
+    def reply(self) -> Reply | None:
+        if (response := self._response) is None:
+            return None
+        items = max(self._items, response.get("output") or [], key=len)
+        finish: Finish = "stop"
+        if "incomplete" in (response.get("status"), *(item.get("status") for item in items)):
+            reason = (response.get("incomplete_details") or {}).get("reason")
+            finish = "refused" if reason == "content_filter" else "length"
+        thoughts = [item for item in items if item["type"] == "reasoning"]
+        # An id ties an item to the reasoning before it, which cannot go back without its content.
+        replayable = all(item.get("encrypted_content") or item.get("content") for item in thoughts)
+        kept = ("id", "phase") if thoughts and replayable else ("phase",)
+        answered = any(item.get("phase") == "final_answer" for item in items)
+        parts: list[Part] = []
+        for item in items:
+            own = {key: item[key] for key in kept if item.get(key)}
+            if item["type"] == "function_call":
+                arguments = as_text(item.get("arguments") or "")
+                parts.append((Call(item["name"], {}, item.get("call_id") or "", arguments), own))
+            elif item["type"] == "message" and not (answered and own.get("phase") == "commentary"):
+                pieces = item.get("content") or ()
+                finish = "refused" if any(piece.get("refusal") for piece in pieces) else finish
+                parts.append(("".join(piece.get("text") or "" for piece in pieces), own))
+            elif replayable:
+                parts.append((None, item))
+        usage = openai_usage(response.get("usage"), "input_tokens", "output_tokens")
+        return self.assemble(parts, finish, usage)
