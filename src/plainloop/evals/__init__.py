@@ -1,0 +1,1 @@
+"""Replay, evaluation and the shipping check."""
