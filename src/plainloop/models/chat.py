@@ -45,7 +45,7 @@ class ChatWire(Wire):
         if output := self.output_format(request):
             if provider.json_mode == "schema":
                 body["response_format"] = raw({"type": "json_schema", "json_schema": output})
-            elif not self.thinks:
+            else:
                 body["response_format"] = {"type": "json_object"}
         return body | self.options
 

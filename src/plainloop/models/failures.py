@@ -72,9 +72,9 @@ def classify(status: int, body: bytes, headers: Mapping[str, str] | None = None)
     else:
         passing = status in (408, 409, 429) or status >= 500 or (status == 402 and wait is not None)
         kind = "transient" if passing else "fatal"
-    window = _WINDOW.search(text)
+    window, remedy = _WINDOW.search(text), _REMEDY.get(status, "")
     return ModelError(
-        f"The provider answered {status}: {one_line(redact(message), 500)}{_REMEDY.get(status, '')}",
+        f"The provider answered {status}: {one_line(redact(message), 500)}{remedy}",
         kind,
         billed=status in (408, 504, 524),  # a gateway gave up, but the model may have gone on
         retry_after=wait,

@@ -95,13 +95,12 @@ async def _read(
 
 
 def _proxy_for(url: URL) -> URL | None:
-    host, proxies = url.host or "", urllib.request.getproxies()
-    # urllib knows the names in NO_PROXY, but not its address ranges.
-    for network in ("127.0.0.0/8", "::1", "0.0.0.0", *proxies.get("no", "").split(",")):
-        with contextlib.suppress(ValueError):
-            address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
-            if address in ipaddress.ip_network(network.strip(), strict=False):
-                return None
+    host = url.host or ""
+    if host == "localhost" or _is_within(host, "127.0.0.0/8,::1,0.0.0.0"):
+        return None
+    proxies = urllib.request.getproxies()
+    if _is_within(host, proxies.get("no", "")):  # urllib knows NO_PROXY's names, not its ranges
+        return None
     kind = url.scheme if url.scheme in proxies else "all"
     if kind not in proxies or urllib.request.proxy_bypass(f"{host}:{url.port}"):
         return None
@@ -117,6 +116,14 @@ def _proxy_for(url: URL) -> URL | None:
             f"Set {kind.upper()}_PROXY to an http:// or socks5:// address, or unset it."
         )
     return proxy
+
+
+def _is_within(host: str, networks: str) -> bool:
+    for network in networks.split(","):
+        with contextlib.suppress(ValueError):
+            if ipaddress.ip_address(host) in ipaddress.ip_network(network.strip(), strict=False):
+                return True
+    return False
 
 
 class _Pool:

@@ -11,7 +11,7 @@ import msgspec
 from plainloop.errors import ModelError, SetupError
 from plainloop.messages import Json, ModelInfo, Rate, ToolSpec
 from plainloop.models import markup, prompted
-from plainloop.models.providers import MCT, Provider, split_name
+from plainloop.models.providers import MCT, split_name
 from plainloop.protocol import ChatModel, OnText, Reply, Request
 from plainloop.redaction import conceal
 from plainloop.text import measure
@@ -119,8 +119,9 @@ class Model:
         sent = request
         if in_text:  # an answer's schema would leave no room for a call
             sent = prompted.rewrite(request).replace(output_schema=None)
-        elif request.output_schema and _can_only_now_enforce(wire.provider, request):
-            sent = request.replace(tools=(), cache={})
+        elif request.output_schema and not wire.provider.json_with_tools and _is_mending(request):
+            bare = request.replace(tools=(), cache={})
+            sent = bare if wire.output_format(bare) else request
         try:
             reply = await wire.complete(sent, text.feed if text else None)
         except ModelError as error:
@@ -151,8 +152,9 @@ class Model:
             )
         try:
             msgspec.json.encode(self._options)
-        except TypeError as error:
-            raise SetupError(f"Request options must be JSON values ({error}).") from None
+            msgspec.convert(self._options.get("extra_headers") or {}, dict[str, str])
+        except (TypeError, msgspec.ValidationError) as error:
+            raise SetupError(f"Request options must be JSON, and headers text ({error}).") from None
 
     def _connect(self, endpoint: "Endpoint") -> None:
         from plainloop.models.anthropic import MessagesWire
@@ -200,10 +202,10 @@ class Model:
         )
 
 
-def _can_only_now_enforce(provider: Provider, request: Request) -> bool:
+def _is_mending(request: Request) -> bool:
     """Whether the model has tried to answer in JSON and failed, and so can do without tools."""
     match request.messages[-2:]:
-        case [answer, note] if provider.json_mode and not provider.json_with_tools:
+        case [answer, note]:
             return note.source == "runtime" and "schema" in note.text and "{" in answer.text
     return False
 

@@ -174,7 +174,7 @@ class Wire(ABC):
         """The answer's schema as OpenAI takes it, if the provider can enforce it here."""
         schema, provider = request.output_schema, self.provider
         safe = provider.json_mode and (provider.json_with_tools or not request.tools)
-        if not (schema and safe and schema.get("type") == "object"):
+        if not (schema and safe and schema.get("type") == "object") or self.thinks:
             return None
         strict = schemas.strict(schema)
         return {"name": "answer", "schema": strict or schema, "strict": strict is not None}
