@@ -50,7 +50,7 @@ def calculate(expression: str) -> str:
 
     Args:
         expression: Numbers with + - * / ** ( ), sqrt, round, min, max, log, sin or pi, such as
-            "(12.5 + 3) * 2". Write 15% as 0.15.
+            "(12.5 + 3) * 2". Write percentages as decimals.
     """
     if len(expression) > MAX_CHARACTERS:
         raise ToolError(

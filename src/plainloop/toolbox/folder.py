@@ -33,7 +33,7 @@ class _Folder:
         asked = Path(os.path.abspath(root / path.replace("\\", "/")))
         # Its spelling first, since on Windows merely resolving //host/share contacts that host.
         if "\0" in path or not asked.is_relative_to(root):
-            raise ToolError("That path is outside the folder. Give one such as notes/a.txt.")
+            raise ToolError("That path is outside the folder. Give a relative one inside it.")
         real = Path(os.path.realpath(asked))
         # At a loop of links, realpath gives up and leaves the rest unresolved.
         if not real.is_relative_to(root) or real != Path(os.path.realpath(real)):
@@ -52,7 +52,7 @@ class _Folder:
         """List a folder. Use it to find a file's name. Fails outside the working folder.
 
         Args:
-            path: A relative path, such as "notes". Leave it out for the top.
+            path: A relative path. Leave it out for the top.
         """
         if not (folder := self.find(path)).is_dir():
             raise ToolError("There is no such folder. Leave the path out to list the top.")
@@ -65,7 +65,7 @@ class _Folder:
         """Read a text file. Fails if it is missing, not text, or outside the working folder.
 
         Args:
-            path: A relative path, such as "notes/a.txt".
+            path: The file's name or relative path, exactly as given.
         """
         if not (file := self.find(path)).is_file():
             raise ToolError("There is no such file. Use list_files to find its name.")
@@ -80,7 +80,7 @@ class _Folder:
         """Save a text file. Replacing one needs approval. Fails outside the working folder.
 
         Args:
-            path: A relative path, such as "notes/a.txt".
+            path: The file's name or relative path, exactly as given.
             text: The whole content of the file.
         """
         file, data = self.find(path), text.encode()

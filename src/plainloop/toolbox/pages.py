@@ -35,10 +35,10 @@ def fetch(*, allow: Iterable[str] = ()) -> Tool:
         raise SetupError(f'allow must be a list such as ["10.1.0.0/16"]: {error}.') from None
 
     async def fetch_page(url: str) -> str:
-        """Read a public web page as text. It cannot search. Fails on private addresses and files.
+        """Read a web page as text. Use it when given a URL. Fails on private addresses.
 
         Args:
-            url: The full address, such as "https://example.com/news".
+            url: The full URL, starting with https:// or http://.
         """
         import aiohttp
 
