@@ -60,6 +60,7 @@ class Aside(Value, frozen=True):
     stop: int
     max_tokens: int
     goals_only: bool = False
+    examples: tuple[tuple[str, str], ...] = ()  # pairs of a question and its answer
     notes: str = ""  # data to read first
     output_schema: Json | None = None
 
@@ -98,6 +99,9 @@ class Started(Event, frozen=True):
     position: int = 0
     untrusted: bool = False
     unsettled: tuple[str, ...] = ()
+    last_model: ModelInfo | None = None  # with what was learnt of its window and its counts
+    window: int | None = None
+    scale: float = 1.0
 
 
 class Configured(Event, frozen=True):

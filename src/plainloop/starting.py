@@ -174,4 +174,7 @@ def _following(before: State, started: Started) -> Started:
         position=conversation.position,
         untrusted=conversation.untrusted,
         unsettled=before.repeats.handed_on(with_successes=not finished),
+        last_model=conversation.model,
+        window=conversation.window,
+        scale=conversation.scale,
     )

@@ -231,6 +231,9 @@ class State:
         conversation = self.conversation
         conversation.turn, conversation.position = event.turn, event.position
         conversation.untrusted |= event.untrusted
+        if event.last_model:
+            conversation.choose(event.last_model)
+            conversation.window, conversation.scale = event.window, event.scale
         self.submitted = event.seq > 0
         for message in event.history:
             if message.role != "system":  # those are among the instructions
@@ -312,11 +315,11 @@ class State:
         self.repeats.call_finished(progress.call, progress.started, event, self.spent.steps)
         if progress.child:
             self.adopt(progress, progress.child)
-        if self.routed:  # a flow has no model to show results to
-            node, stage = self.routed.stages[self.turn_calls.index(progress)]
-            if stage == "do":
-                self.node_results.pop(node, None)
-                self.node_results[node] = event
+        if self.routed and not self.open_calls:  # a flow has no model to show results to
+            for (node, stage), done in zip(self.routed.stages, self.turn_calls, strict=True):
+                if stage == "do" and done.finished:
+                    self.node_results.pop(node, None)
+                    self.node_results[node] = done.finished
         elif not self.open_calls:
             # Results enter in the order of their calls, whichever finished first.
             for done in self.turn_calls:

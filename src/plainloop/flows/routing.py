@@ -111,7 +111,7 @@ class Router:
             results, wanted = state.node_results, made.schema["properties"]
             arguments = {key: results[key].value for key in wanted if key in results}
             arguments |= {"goal": state.goal.text} if "goal" in wanted else {}
-        return Call(made.name, arguments, f"{name}.{state.seq}")
+        return Call(made.name, arguments, f"{name}.{len(state.calls)}")
 
     def _stages(self, node: Node) -> dict[Stage, Tool]:
         stages: dict[Stage, Tool] = {}

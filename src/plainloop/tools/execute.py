@@ -142,6 +142,8 @@ def _is_transient(error: BaseException, tool: Tool) -> bool:
 
 
 async def _success(job: Job, value: Any) -> CallFinished:
+    if isinstance(value, CallFinished):  # replay and evaluation stand in for the tool
+        return value
     text, is_json, media = render(value)
     digest = None
     if job.tool.digest:
