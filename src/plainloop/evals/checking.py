@@ -1,0 +1,269 @@
+"""The checklist before shipping. Each line probes this agent; no tool runs and nothing is paid."""
+
+import copy
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from plainloop import starting
+from plainloop.agent import Agent
+from plainloop.budget import Limits
+from plainloop.effects import Effects
+from plainloop.errors import PlainloopError, SetupError, ToolError
+from plainloop.evals import wording
+from plainloop.evals.cases import Case, RecallCase
+from plainloop.evals.files import Cases, File, read_cases
+from plainloop.evals.sandbox import team_of, unlogged
+from plainloop.flows import Flow
+from plainloop.kit import Kit
+from plainloop.messages import Call, Value
+from plainloop.models.model import Model
+from plainloop.protocol import Reply
+from plainloop.remembering import MAX_FACT_TOKENS, OTHER_MEMORY_TOKENS
+from plainloop.result import Result
+from plainloop.run import Run
+from plainloop.teams import Delegate
+from plainloop.testing import Line, ScriptedModel
+from plainloop.text import measure, one_line
+from plainloop.threads import blocking
+from plainloop.tools.execute import Job
+from plainloop.tools.tool import Context, Tool
+
+MAX_STEPS = 1000
+MAX_MEMORY_TOKENS = 4000
+_LOG = re.compile(
+    r"(?im)^\W{0,2}(user|assistant|tool|human|ai|用户|助手)\s*[:：]|^[{\[]\s*[\"{]"
+    r"|^\[?\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d|Traceback \(most recent"
+)
+
+
+class Check(Value, frozen=True, omit_defaults=False):
+    name: str
+    passed: bool
+    fixes: list[str]
+    note: str = ""
+
+    def __str__(self) -> str:
+        lines = [f"{'ok  ' if self.passed else 'FAIL'}  {self.name}"]
+        lines += [f"Fix: {fix}" for fix in self.fixes] + self.note.splitlines()
+        return "\n        ".join(lines)
+
+
+def _line(name: str, fixes: Iterable[str], note: str = "") -> Check:
+    fixes = list(dict.fromkeys(fixes))
+    return Check(name, not fixes, fixes, note)
+
+
+def cases_beside(app: File) -> list[Path]:
+    """For support.py: support.cases.*, or else cases.*, as JSON Lines or YAML."""
+    for stem in (f"{Path(app).stem}.cases", "cases"):
+        files = [Path(app).with_name(f"{stem}.{end}") for end in ("jsonl", "yaml", "yml")]
+        if found := [file for file in files if file.is_file()]:
+            return found
+    return []
+
+
+async def acheck(agent: Agent, *cases: Cases) -> list[Check]:
+    """Probe an agent and its team. `cases` are its eval and recall cases, or their files."""
+    listed, broken = list[Case | RecallCase](), []
+    for each in cases:
+        try:
+            listed += read_cases(each)
+        except SetupError as error:
+            broken.append(str(error))
+    runs = [case for case in listed if isinstance(case, Case)]
+    sample = runs[0] if runs else Case("Help me with this.")  # one that a guard lets through
+    team = await team_of(agent, sample.user)
+    add = (
+        "Write cases in APP.cases.yaml beside APP.py, or make some with `plainloop export --cases`."
+    )
+    with unlogged():
+        return [
+            *_wording(team),
+            *await _survival(team, sample),
+            *await _ceilings(team, sample),
+            *_marks(team),
+            *await _memory(team, len(listed) - len(runs)),
+            _line("there are eval cases", broken or ([] if runs else [add])),
+            _line("the journal is on disk", _journal(agent)),
+        ]
+
+
+check = blocking(acheck)
+
+Team = list[tuple[Agent, Kit]]
+
+
+def _shown(agent: Agent, kit: Kit) -> list[Tool]:
+    """The user's tools that a model reads about. In a flow it sees only the @tool nodes."""
+    if isinstance(agent, Flow):
+        return list(dict.fromkeys(n.do for n in agent.graph.nodes.values() if type(n.do) is Tool))
+    return [t for t in kit.tools.values() if t.effect != "managed" or isinstance(t, Delegate)]
+
+
+def _wording(team: Team) -> Iterator[Check]:
+    described, explained, formatted = [], [], []
+    for tool in (tool for member in team for tool in _shown(*member)):
+        if isinstance(tool, Delegate):
+            if not tool.agent.description:
+                described.append(f"Give the agent {tool.name} a description= of what to ask it.")
+        elif not getattr(tool.fn, "__module__", "").startswith("plainloop.mcp"):  # not ours to word
+            if lacking := wording.lacking(tool):
+                described.append(f"In the description of {tool.name}, say {' and '.join(lacking)}.")
+            for name, schema in wording.parameters(tool).items():
+                if not wording.is_described(schema):
+                    explained.append(f"Describe {name} under Args: in {tool.name}'s docstring.")
+                if wanted := wording.lacks_format(tool, name, schema):
+                    formatted.append(f"In the description of {tool.name}'s {name}, give {wanted}.")
+    yield _line("descriptions say what a tool does, when to use it and how it fails", described)
+    yield _line("parameters are described", explained)
+    yield _line("dates and units have a format", formatted)
+
+
+class _NoTools(Effects):
+    async def invoke(self, run: Run, job: Job, context: Callable[[], Context]) -> Any:
+        raise ToolError("No tool runs in a check.")
+
+
+async def _probe(
+    agent: Agent, sample: Case, tools: Iterable[Tool], model: ScriptedModel, **limits: Any
+) -> Any:
+    """The state of a scripted run with these tools, and the agent's guard and deps."""
+    options = {"name": agent.name, "guard": agent.guard, "deps": agent.deps, "store": ":memory:"}
+    probe = Agent(model, tools=tools, **options | limits).replace(effects=_NoTools())
+    return await starting.start(probe, sample.goal, None, user=sample.user)
+
+
+async def _survival(team: Team, sample: Case) -> list[Check]:
+    async def attempt(agent: Agent, tools: list[Tool], call: Call) -> list[str]:
+        state = await _probe(agent, sample, tools, ScriptedModel([Reply(calls=(call,)), "Sorry."]))
+        ended, made = state.ended, next(iter(state.calls.values()), None)
+        # A guard may stop such a run on purpose, but it must not break.
+        if ended.reason and (ended.reason != "guard" or "guard failed" in ended.detail):
+            return [f"Make {agent.name} cope with a bad call of {call.name}. {ended.detail}"]
+        taken = made and (made.started or made.asked)
+        return [f"Give {call.name}'s parameters types: it would run on anything."] if taken else []
+
+    malformed, unknown = [], []
+    lead = team[0][0]
+    for member, kit in team:
+        member = member.replace(guard=member.guard or lead.guard, deps=member.deps or lead.deps)
+        unknown += await attempt(member, [], Call("no_such_tool"))
+        for tool in (tool for tool in _shown(member, kit) if tool.effect != "managed"):
+            malformed += await attempt(member, [tool], Call(tool.name, unparsed='{"cut": "of'))
+            wrong: dict[str, Any] = {
+                name: [[]] if schema.get("type") == "object" else {"wrong": []}
+                for name, schema in wording.parameters(tool).items()
+            }
+            malformed += await attempt(member, [tool], Call(tool.name, wrong)) if wrong else []
+    return [
+        _line("malformed arguments are survived", malformed),
+        _line("an unknown tool name is survived", unknown),
+    ]
+
+
+async def _ceilings(team: Team, sample: Case) -> list[Check]:
+    agent, budget = team[0][0].replace(guard=None), team[0][0].budget
+
+    async def run_away(price: tuple[float, float], limits: Limits) -> Result:
+        calls: Iterable[Line] = (Call("work", {"part": n}) for n in itertools.count())
+        tools = [Tool("work", "", None, lambda part: part).marked(read_only=True)]
+        return Result(
+            await _probe(agent, sample, tools, ScriptedModel(calls, price=price), **limits)
+        )
+
+    steps = min(budget.max_steps, MAX_STEPS)
+    stopped = await run_away((0, 0), {"max_steps": steps, "max_tokens": 10**12})
+    stepping = (
+        [] if 0 < stopped.steps == budget.max_steps else [f"Set max_steps from 1 to {MAX_STEPS}."]
+    )
+    paying, notes = [], []
+    for model in _models(team):
+        try:
+            info = await _with_any_key(model).prepare()
+        except PlainloopError as error:
+            paying.append(str(error))
+            continue
+        if not info.rates:
+            paying.append(f"Give {info.name} its price: Model(..., price=(input, output)).")
+            continue
+        price, cents = (info.rates[0].input, info.rates[0].output), budget.max_cost_cents
+        spent = await run_away(price, {"max_cost_cents": cents, "max_steps": min(steps, 20)})
+        if spent.reason == "cost" and not spent.steps:
+            paying.append(f"Raise max_cost_cents: {cents:g} pays for no request to {info.name}.")
+    if not team[0][0].model:
+        notes.append("The app names no model. Check again with the --model that you will ship.")
+    shown = await run_away((0, 0), {"max_steps": min(steps, 2)})
+    silent = [] if shown.outcome == "escalated" and shown.steps else ["Let the agent take a step."]
+    return [
+        _line("the step ceiling holds", stepping, f"A runaway model got {stopped.steps} steps."),
+        _line("the money ceiling can be enforced", paying, "".join(notes)),
+        _line("an escalation has a summary, like this one", silent, shown.summary),
+    ]
+
+
+def _models(team: Team) -> Iterator[Any]:
+    """Those that can cost money. The embedded one is free, and slow to load."""
+    for model in dict.fromkeys(member.model for member, _ in team):
+        while model:
+            if not (isinstance(model, Model) and model._embedded):
+                yield model
+            model = getattr(model, "fallback", None)
+
+
+def _with_any_key(model: Any) -> Any:
+    """A price is known without a key, so CI needs none."""
+    if isinstance(model, Model) and not (model._api_key or "@" in (model.base_url or "")):
+        model = copy.copy(model)
+        model._api_key = "none"
+    return model
+
+
+def _marks(team: Team) -> Iterator[Check]:
+    ungated, trusted = [], []
+    gated = {member for member, _ in team if member.approve_writes}
+    for member, kit in team:
+        gated |= set(kit.members) if member in gated else set()
+        for tool in (tool for tool in kit.tools.values() if tool.effect != "managed"):
+            if wording.looks_like_a_write(tool) and not tool.requires_approval:
+                if tool.read_only:
+                    ungated.append(f"{tool.name} looks like a write: take read_only=True off it.")
+                elif member not in gated:
+                    marks = "requires_approval=True, or read_only=True if it changes nothing"
+                    ungated.append(f"Mark {tool.name} {marks}.")
+            if wording.brings_outside_text(tool) and not tool.untrusted:
+                trusted.append(f"Mark {tool.name} untrusted=True: outsiders write what it returns.")
+    yield _line("tools that look like writes have a gate", ungated)
+    yield _line("tools that bring outside text are marked untrusted", trusted)
+
+
+async def _memory(team: Team, recall_cases: int) -> list[Check]:
+    memories = [member.memory for member, _ in team if member.memory is not None]
+    uncapped, logs, untested = [], [], []
+    for memory in memories:
+        if getattr(memory, "max_tokens", OTHER_MEMORY_TOKENS) > MAX_MEMORY_TOKENS:
+            uncapped.append(f"Give the memory max_tokens={MAX_MEMORY_TOKENS} or less.")
+        if not hasattr(memory, "afacts"):  # one of the user's own cannot be listed or copied
+            continue
+        for user in [None, *(await memory.ausers())[:100]]:
+            logs += [
+                f"Forget {fact.id} and store short facts: it reads {one_line(fact.text, 40)!r}."
+                for fact in await memory.afacts(user=user, limit=1000)
+                if measure(fact.text).tokens > MAX_FACT_TOKENS or _LOG.search(fact.text)
+            ]
+        if not recall_cases:
+            untested.append(
+                'Add a case such as {"facts": [...], "query": "...", "expected": [...]}.'
+            )
+    return [
+        _line("memory is capped", uncapped, "" if memories else "The agent has no memory."),
+        _line("memory holds facts rather than logs", logs[:5]),
+        _line("memory has recall cases", untested),
+    ]
+
+
+def _journal(agent: Agent) -> list[str]:
+    in_memory = getattr(getattr(agent.journal, "database", None), "file", True) is None
+    return ['Give store= a path: with ":memory:", a restart loses every run.'] if in_memory else []

@@ -1,0 +1,213 @@
+"""Reading cases. A mistake is refused with its file, line and field."""
+
+import difflib
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+
+from plainloop.errors import SetupError
+from plainloop.evals.cases import Case, ListedCall, RecallCase
+from plainloop.history import read_history
+from plainloop.messages import Json
+from plainloop.text import one_line
+
+File = str | os.PathLike[str]
+Cases = File | Iterable[Json]
+
+MAX_VALUES = 1_000_000  # in one case, with its YAML aliases written out
+_LISTS = ("calls", "never_calls", "answer_contains", "facts", "expected")
+_PLAINER = {  # than msgspec's words
+    "matching regex|length >= 1": "it is empty; fill it in",
+    "^outcome Invalid enum": "write one of done, pending and escalated",
+}
+
+
+def read_text(file: File) -> str:
+    try:
+        data = Path(file).read_bytes()
+        return data.decode(json.detect_encoding(data))  # PowerShell's > writes UTF-16
+    except OSError as error:
+        raise SetupError(f"Cannot read {file} ({error.strerror}): check the path.") from None
+    except UnicodeDecodeError:
+        raise SetupError(f"{file} is not UTF-8: save it as UTF-8.") from None
+
+
+def write_text(file: File, text: str, mode: str = "w") -> None:
+    try:
+        Path(file).parent.mkdir(parents=True, exist_ok=True)
+        with open(file, mode, encoding="utf-8") as opened:
+            opened.write(text)
+    except OSError as error:
+        raise SetupError(f"Cannot write {file} ({error.strerror}): choose another path.") from None
+
+
+def check_writable(file: File, source: File) -> None:
+    existed = os.path.exists(file)
+    if existed and os.path.samefile(file, source):
+        raise SetupError(f"{file} holds the cases: write the report to another file.")
+    write_text(file, "", "a")
+    if not existed:
+        os.remove(file)
+
+
+def read_cases(cases: Cases, tools: Collection[str] = ()) -> list[Case | RecallCase]:
+    """Each under a name of its own. A name that nearly spells one of `tools` is refused."""
+    is_file = isinstance(cases, str | os.PathLike)
+    found, names = [], Counter[str]()
+    for place, given, node in _entries(cases):
+        try:
+            case = _case(given, tools)
+        except (ValueError, RecursionError) as error:
+            problem, _, path = str(error).partition(" - at `$.")
+            path = path.rstrip("`")
+            problem = next(
+                (v for k, v in _PLAINER.items() if re.search(k, f"{path} {problem}")), problem
+            )
+            where = f"{cases}, line {_line_of(node, path) or place}" if is_file else f"Case {place}"
+            field = f", field {path}" if path else ""
+            raise SetupError(f"{where}{field}: {problem.rstrip('.')}.") from None
+        name = case.name or (case.goal if isinstance(case, Case) else case.query)
+        names[name] += 1
+        found.append(case.replace(name=name if names[name] == 1 else f"{name} ({names[name]})"))
+    if not found:
+        what = cases if is_file else "The list"
+        raise SetupError(f'{what} is empty, with no cases: add one, such as {{"goal": "..."}}.')
+    return found
+
+
+def _entries(cases: Cases) -> Iterator[tuple[int, Any, Any]]:
+    """Each case's line, its value, and its node if it is YAML."""
+    if not isinstance(cases, str | os.PathLike):
+        yield from ((number, case, None) for number, case in enumerate(cases, 1))
+        return
+    text, suffix = read_text(cases), Path(cases).suffix.lower()
+    if suffix in (".yaml", ".yml") or (suffix == ".json" and text.lstrip().startswith("[")):
+        yield from _yaml_entries(cases, text)
+        return
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+        try:
+            if line := line.lstrip("\ufeff").strip():
+                yield number, json.loads(line, object_pairs_hook=_once_each), None
+        except (ValueError, RecursionError) as error:
+            problem = f"not valid JSON ({getattr(error, 'msg', error)})"
+            raise SetupError(f"{cases}, line {number}: {problem}; write one case a line.") from None
+
+
+def _once_each(pairs: list[tuple[str, Any]]) -> Json:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError(f"{Counter(key for key, _ in pairs).most_common(1)[0][0]} is given twice")
+    return found
+
+
+class _Loader(yaml.SafeLoader):
+    """As in JSON: 2027-01-02, 12:30, 007 and no are text."""
+
+    yaml_implicit_resolvers: Any = {}  # noqa: RUF012
+
+
+for _tag, _pattern in {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"-?(0|[1-9]\d*)",
+    "float": r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?",
+    "merge": r"<<",
+}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None)
+
+
+def _yaml_entries(file: File, text: str) -> Iterator[tuple[int, Any, Any]]:
+    line = 1
+    try:
+        loader = _Loader(text)
+        while loader.check_node():
+            root: Any = loader.get_node()
+            for node in root.value if isinstance(root, yaml.SequenceNode) else [root]:
+                line = node.start_mark.line + 1
+                _check_shape(node)
+                if (value := loader.construct_object(node, deep=True)) is not None:
+                    yield line, value, node
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        line = mark.line + 1 if (mark := getattr(error, "problem_mark", None)) else line
+        problem = one_line(getattr(error, "problem", None) or str(error), 200)
+        raise SetupError(f"{file}, line {line}: not a YAML list of cases ({problem}).") from None
+
+
+def _check_shape(root: yaml.Node) -> None:
+    found: list[Any] = [root]
+    for each in found:  # it grows as we go
+        if isinstance(each, yaml.MappingNode):  # a forgotten "- " would merge two cases
+            _once_each([(str(key.value), None) for key, _ in each.value])
+        if not isinstance(each, yaml.ScalarNode):
+            found += each if isinstance(each, tuple) else each.value
+        if len(found) > MAX_VALUES:
+            raise ValueError(f"a case has more than {MAX_VALUES:,} values")
+
+
+def _line_of(node: Any, path: str) -> int | None:
+    """Where a field such as calls[0].name is, or else the nearest thing that holds it."""
+    marked = node
+    for step in re.findall(r"[^.\[\]]+", path):
+        if isinstance(node, yaml.MappingNode):
+            pairs = (pair for pair in node.value if str(pair[0].value).lower() == step.lower())
+            marked, node = next(pairs, (marked, node))
+        elif isinstance(node, yaml.SequenceNode) and step.isdigit():
+            marked = node = node.value[int(step)]
+    return marked.start_mark.line + 1 if marked else None
+
+
+def _case(given: Any, tools: Collection[str]) -> Case | RecallCase:
+    if not isinstance(given, dict):
+        raise ValueError('a case must be an object, such as {"goal": "..."}')
+    keys = {str(key).lower() for key in given}
+    kind = RecallCase if keys & {"query", "expected"} and "goal" not in keys else Case
+    fields = _fields(given, kind, "")
+    for key in fields.keys() & _LISTS:  # one item needs no list around it
+        fields[key] = fields[key] if isinstance(fields[key], list | tuple) else [fields[key]]
+    if texts := fields.get("answer_contains"):
+        fields["answer_contains"] = [str(t) if type(t) in (int, float) else t for t in texts]
+    if calls := fields.get("calls"):
+        fields["calls"] = [_fields(c, ListedCall, f"calls[{n}].") for n, c in enumerate(calls)]
+    case = msgspec.json.decode(json.dumps(fields, default=str), type=kind)
+    if isinstance(case, RecallCase):
+        if stray := [fact for fact in case.expected if fact not in case.facts]:
+            raise _at("expected", f"{stray[0]!r} is not among the facts; copy it exactly")
+        return case
+    assert isinstance(case, Case)
+    try:
+        read_history(case.history)
+    except SetupError as error:
+        raise _at("history", str(error)) from None
+    named = {f"calls[{n}].name": call.name for n, call in enumerate(case.calls)}
+    for path, name in (
+        named | {f"never_calls[{n}]": c for n, c in enumerate(case.never_calls)}
+    ).items():
+        if name not in tools and (near := difflib.get_close_matches(name, tools, 1, 0.9)):
+            raise _at(path, f"there is no tool {name!r}; write {near[0]!r}")
+    for number, call in enumerate(case.calls):
+        if call.endings > 1:
+            raise _at(f"calls[{number}]", "give only one of result, error and denied")
+    return case
+
+
+def _fields(given: Any, kind: Any, path: str) -> Any:
+    if not isinstance(given, dict):
+        return given  # msgspec says what is wrong with it
+    known, fields = kind.__struct_fields__, {}
+    for key, value in given.items():
+        if (name := str(key).strip().lower()) not in known:
+            near = difflib.get_close_matches(name, known, 1) or known
+            raise _at(f"{path}{key}", f"there is no such field; write {' or '.join(near)}")
+        if value is not None or name == "result":
+            fields[name] = value
+    return fields
+
+
+def _at(path: str, problem: str) -> ValueError:
+    return ValueError(f"{problem} - at `$.{path}`")  # as msgspec words it

@@ -1,0 +1,50 @@
+"""Recall cases, on a throwaway memory that has the app's embedder and only the case's facts."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+from plainloop.errors import SetupError
+from plainloop.evals.cases import RecallCase
+from plainloop.evals.report import Attempt
+from plainloop.memory import Memory
+from plainloop.redaction import describe
+
+RANKS_READ = 100
+
+
+@contextlib.asynccontextmanager
+async def scratch_memory(real: Any, facts: Sequence[str]) -> AsyncIterator[Memory]:
+    async with contextlib.aclosing(Memory(":memory:")) as scratch:
+        if isinstance(real, Memory):
+            scratch.max_tokens, scratch._embedder = real.max_tokens, real._embedder
+        await scratch.aremember(facts)
+        yield scratch
+
+
+async def check_memory(memory: Any) -> None:
+    if not isinstance(memory, Memory):
+        raise SetupError("Recall cases try an agent's memory: give it memory=Memory(...).")
+    try:  # a memory whose embedder fails goes on by words, and that score would mislead
+        if memory._embedder:
+            await memory._embedder.embed(["test"])
+    except Exception as error:
+        raise SetupError(f"Fix the embedder, which fails with {describe(error)}") from error
+
+
+async def try_recall(memory: Memory, case: RecallCase) -> Attempt:
+    """`memory` holds the case's facts."""
+    start = time.perf_counter()
+    found = await memory.arecall(case.query, max(case.k, RANKS_READ))
+    seconds, places = time.perf_counter() - start, {f.id: n for n, f in enumerate(found, 1)}
+    # Remembering a fact again gives its id, however the memory has tidied its text.
+    ranks = {fact.text: places.get(fact.id) for fact in await memory.aremember(case.expected)}
+    missed = [text for text, rank in ranks.items() if not rank or rank > case.k]
+    return Attempt(
+        failures=[f"{text!r} is not among the first {case.k}." for text in missed],
+        seconds=seconds,
+        recall=1 - len(missed) / len(ranks),
+        reciprocal_rank=max(1 / rank if rank else 0 for rank in ranks.values()),
+        trace=[f"{n}. {fact.text}" for n, fact in enumerate(found[: case.k + 5], 1)],
+    )

@@ -1,0 +1,189 @@
+"""What an evaluation found: each attempt, the scores, and the gates that it missed."""
+
+import math
+from collections.abc import Iterable, Mapping
+from statistics import fmean
+
+import msgspec
+
+from plainloop.errors import SetupError
+from plainloop.evals.files import File, read_text, write_text
+from plainloop.text import one_line
+
+RATES = ("pass_rate", "pass_k", "completion_rate", "tool_call_accuracy", "answer_acceptability")
+RECALL = ("recall_at_k", "mrr")
+SCORES = (*RATES, *RECALL, "steps", "cost_cents", "latency", "latency_p95")
+
+
+class Attempt(msgspec.Struct):
+    """One run of a case. None means that the case does not ask."""
+
+    failures: list[str]
+    seconds: float
+    trace: list[str]
+    outcome: str | None = None
+    answer: str = ""
+    steps: int | None = None
+    cost_cents: float | None = None
+    completed: bool | None = None
+    calls_right: bool | None = None
+    acceptable: bool | None = None
+    model_judged: str | None = None  # the judge's reason
+    recall: float | None = None
+    reciprocal_rank: float | None = None
+    human_passed: bool | None = None
+    human_note: str = ""
+
+
+class CaseReport(msgspec.Struct):
+    name: str
+    goal: str
+    passed: bool  # on every attempt
+    attempts: list[Attempt]
+
+    def marks(self) -> tuple[float, ...]:
+        """What a baseline is compared by."""
+        marks = [(not a.failures, a.recall or 0, a.reciprocal_rank or 0) for a in self.attempts]
+        return tuple(round(fmean(column), 9) for column in zip(*marks, strict=True))
+
+
+class Comparison(msgspec.Struct):
+    scores: dict[str, float | None]  # the baseline's
+    worse: list[str]
+    better: list[str]
+    new: list[str]
+    gone: list[str]
+
+
+class Report(msgspec.Struct):
+    model: str
+    repeat: int
+    cases: list[CaseReport]
+    scores: dict[str, float | None]
+    pass_k_interval: tuple[float, float]  # 95%
+    total_cost_cents: float | None  # with the judge's
+    baseline: Comparison | None = None
+    missed: list[str] = []  # the gates, in words
+    passed: bool = True
+
+    def save(self, file: File) -> None:
+        """As JSON, which can be the baseline of a later evaluation."""
+        write_text(file, msgspec.json.format(msgspec.json.encode(self)).decode() + "\n")
+
+    def score_lines(self) -> list[tuple[str, str]]:
+        attempts = [attempt for case in self.cases for attempt in case.attempts]
+        judged = sum(attempt.model_judged is not None for attempt in attempts)
+        low, high = self.pass_k_interval
+        notes = {
+            "pass_k": f" (95% interval {low:.0%} to {high:.0%})",
+            "answer_acceptability": f" ({judged} model-judged)" if judged else "",
+            "steps": " a run",
+            "cost_cents": " a run",
+            "latency": " s a run",
+            "latency_p95": " s",
+        }
+        labels = {"pass_k": f"pass^{self.repeat}", "recall_at_k": "recall@k", "mrr": "MRR"}
+        labels |= {"tool_call_accuracy": "tool-call accuracy", "cost_cents": "cost in cents"}
+        lines = []
+        for name, value in self.scores.items():
+            if value is not None:
+                before = self.baseline.scores.get(name) if self.baseline else None
+                was = "" if before is None else f"; baseline {_figure(name, before)}"
+                text = _figure(name, value) + notes.get(name, "") + was
+                lines.append((labels.get(name, name.replace("_", " ")), text))
+        total = self.total_cost_cents
+        lines.append(("total cost", "price unknown" if total is None else f"{total:.3f} cents"))
+        if agreed := [
+            a.human_passed != bool(a.failures) for a in attempts if a.human_passed is not None
+        ]:
+            lines.append(
+                ("review", f"a person agreed with {sum(agreed)} of {len(agreed)} verdicts")
+            )
+        return lines
+
+    def changes(self) -> list[tuple[str, str]]:
+        kinds = ("worse", "better", "new", "gone") if self.baseline else ()
+        return [(kind, name) for kind in kinds for name in getattr(self.baseline, kind)]
+
+    def verdict(self) -> str:
+        passes = sum(case.passed for case in self.cases)
+        return " ".join([f"{passes} of {len(self.cases)} cases passed.", *self.missed])
+
+    def __str__(self) -> str:
+        lines = []
+        for case in self.cases:
+            good = sum(not attempt.failures for attempt in case.attempts)
+            count = f" ({good}/{len(case.attempts)})" if len(case.attempts) > 1 else ""
+            lines.append(f"{'pass' if case.passed else 'FAIL'}  {one_line(case.name, 100)}{count}")
+            failures = dict.fromkeys(f for attempt in case.attempts for f in attempt.failures)
+            lines += [f"        {one_line(failure, 500)}" for failure in failures]
+        lines += ["", *(f"{label:22}{text}" for label, text in self.score_lines()), ""]
+        lines += [f"{kind}: {one_line(name, 100)}" for kind, name in self.changes()]
+        return "\n".join([*lines, self.verdict()])
+
+
+def _figure(name: str, value: float) -> str:
+    return f"{value:.0%}" if name in RATES else f"{round(value, 3):g}"
+
+
+def read_report(file: File) -> Report:
+    try:
+        return msgspec.json.decode(read_text(file), type=Report)
+    except msgspec.DecodeError as error:
+        problem = f"{file} is not a report ({error}): make one with `plainloop eval --save`."
+        raise SetupError(problem) from None
+
+
+def scores_of(cases: list[CaseReport]) -> dict[str, float | None]:
+    attempts = [attempt for case in cases for attempt in case.attempts]
+    runs = [attempt for attempt in attempts if attempt.outcome]
+    times, costs = sorted(a.seconds for a in runs), [a.cost_cents for a in runs]
+    return {
+        "pass_rate": _mean(not a.failures for a in attempts),
+        "pass_k": _mean(case.passed for case in cases),
+        "completion_rate": _mean(a.completed for a in runs),
+        "tool_call_accuracy": _mean(a.calls_right for a in runs),
+        "answer_acceptability": _mean(a.acceptable for a in runs),
+        "recall_at_k": _mean(a.recall for a in attempts),
+        "mrr": _mean(a.reciprocal_rank for a in attempts),
+        "steps": _mean(a.steps for a in runs),
+        "cost_cents": None if None in costs else _mean(costs),
+        "latency": _mean(times),
+        "latency_p95": times[math.ceil(len(times) * 0.95) - 1] if times else None,
+    }
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    given = [value for value in values if value is not None]
+    return fmean(given) if given else None
+
+
+def wilson(passes: int, count: int, z: float = 1.96) -> tuple[float, float]:
+    """Over cases and not attempts, because the attempts at one case are not independent."""
+    spread = z * math.sqrt(passes * (count - passes) / count + z * z / 4)
+    middle, scale = passes + z * z / 2, count + z * z
+    return max((middle - spread) / scale, 0), min((middle + spread) / scale, 1)
+
+
+def compare(cases: list[CaseReport], baseline: Report) -> Comparison:
+    before, now = ({c.name: c.marks() for c in each} for each in (baseline.cases, cases))
+    pairs = {
+        name: list(zip(now[name], before[name], strict=False)) for name in now if name in before
+    }
+    worse = [name for name, marks in pairs.items() if any(new < old for new, old in marks)]
+    better = [name for name in pairs if now[name] != before[name] and name not in worse]
+    new, gone = [n for n in now if n not in before], [n for n in before if n not in now]
+    return Comparison(baseline.scores, worse, better, new, gone)
+
+
+def missed_thresholds(
+    scores: Mapping[str, float | None], at_least: Mapping[str, float], at_most: Mapping[str, float]
+) -> list[str]:
+    missed = []
+    for sign, side, limits in ((-1, "below", at_least), (1, "above", at_most)):
+        for name, limit in limits.items():
+            if (value := scores[name]) is None:
+                missed.append(f"{name} has a threshold, but was not measured.")
+            elif (value - limit) * sign > 1e-9:
+                missed.append(f"{name} is {value:.3g}, {side} the threshold of {limit:g}.")
+    return missed

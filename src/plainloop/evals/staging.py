@@ -1,0 +1,116 @@
+"""Running one case: the model is real, and nothing that it asks for changes the world."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from msgspec import UNSET
+
+from plainloop import resuming, starting
+from plainloop.agent import Agent
+from plainloop.errors import ToolError
+from plainloop.evals import matching
+from plainloop.evals.cases import Case, ListedCall
+from plainloop.evals.purse import Paying, Purse
+from plainloop.evals.recall import scratch_memory
+from plainloop.evals.sandbox import as_returned, forgetful_memory, sandboxed
+from plainloop.events import CallStarted, Event
+from plainloop.journal import open_journal
+from plainloop.messages import Call
+from plainloop.run import Run
+from plainloop.state import Progress, State
+from plainloop.teams import Delegate
+from plainloop.tools.execute import Job, finish
+from plainloop.tools.render import render
+from plainloop.tools.tool import Context, Tool
+
+RECORDED = "Accepted. The call was recorded, and has nothing to return."
+
+
+class Stage(Paying):
+    def __init__(self, case: Case, purse: Purse, tools: dict[str, Tool]) -> None:
+        super().__init__(purse)
+        self.case, self.tools = case, tools
+        self.events: list[Event] = []
+        # A call is answered by the listing that says most about it, and by each listing in turn.
+        self._endings = sorted(
+            (c for c in case.calls if c.endings), key=lambda c: -len(c.arguments)
+        )
+        self._used: set[int] = set()
+
+    async def play(self, agent: Agent, deps: Any) -> State:
+        case, journal = self.case, open_journal(":memory:")
+        agent = sandboxed(agent, wrap_member=self._member, journal=journal, effects=self)
+        agent.on_event = self.events.append
+        given = {"user": case.user, "deps": deps}
+        state = await starting.start(agent, case.goal, None, history=case.history, **given)
+        while state.waits() and (decisions := self._decide(state)):
+            state = await resuming.take_up(agent, state.id, by="evaluation", **decisions, **given)
+        return state
+
+    def unmade(self, state: State) -> list[ListedCall]:
+        made = [p.call for *_, p in state.walk() if matching.was_made(p)]
+        return matching.unmade(self.case.calls, [(c, self.tools.get(c.name)) for c in made])
+
+    def _decide(self, state: State) -> dict[str, Any] | None:
+        """Approving is safe here, since a call that needed approval never really runs."""
+        if self.case.outcome == "pending" and not self.unmade(state):
+            return None
+        approve, deny = [], {}
+        for prefix, _, progress in state.walk(open_only=True):
+            if asked := progress.waiting:
+                listed = self._listing(progress.call, use=False)
+                if listed and listed.denied is not None:
+                    deny[prefix + asked.id] = listed.denied
+                    self._listing(progress.call)
+                else:
+                    approve.append(prefix + asked.id)
+        return {"approve": approve, "deny": deny}
+
+    def _listing(self, call: Call, *, use: bool = True) -> ListedCall | None:
+        tool = self.tools.get(call.name)
+        fits = [n for n, each in enumerate(self._endings) if matching.matches(each, call, tool)]
+        if not fits:
+            return None
+        number = next((n for n in fits if n not in self._used), fits[-1])
+        self._used |= {number} if use else set()
+        return self._endings[number]
+
+    async def invoke(self, run: Run, job: Job, context: Callable[[], Context]) -> Any:
+        listed = self._listing(job.call)
+        if listed and listed.result is not UNSET:
+            return as_returned(job.tool, copy.deepcopy(listed.result))
+        if listed and listed.error:
+            raise ToolError(listed.error)
+        if job.tool.read_only and not job.progress.asked:
+            return await super().invoke(run, job, context)
+        return job.result(RECORDED)
+
+    def _member(self, member: Delegate) -> Tool:
+        """A sub-agent really runs, unless the case gives its result."""
+        really = copy.copy(member).perform
+
+        async def perform(run: Run, progress: Progress, arguments: dict[str, Any]) -> None:
+            listed = None if progress.child else self._listing(progress.call)
+            if not listed or listed.denied is not None:
+                return await really(run, progress, arguments)
+            text, is_json, _ = render(listed.error or listed.result)
+            run.record(CallStarted(progress.call.id, member.name, "managed"))
+            result = Job(progress, member, arguments).result(
+                text,
+                "failed" if listed.error else "ok",
+                is_json=is_json,
+                untrusted=member.untrusted,
+            )
+            return await finish(run, result)
+
+        vars(member)["perform"] = perform
+        return member
+
+    def memory(self, run: Run, memory: Any) -> Any:
+        async def recall() -> Iterable[object]:
+            assert run.state.goal
+            async with scratch_memory(memory, self.case.facts) as scratch:
+                return await scratch.arelevant(run.state.goal.text)
+
+        return forgetful_memory(recall)

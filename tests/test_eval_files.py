@@ -1,0 +1,80 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from plainloop import SetupError
+from plainloop.evals import evaluate
+from plainloop.evals.files import read_cases
+
+CASE = {
+    "goal": "退款 A",
+    "calls": [{"name": "refund", "arguments": {"on": "2027-01-02", "id": "007", "gift": "no"}}],
+    "answer_contains": ["12:30"],
+}
+YAML = """
+# a comment
+- Goal: 退款 A
+  calls:
+    - name: refund
+      arguments: {on: 2027-01-02, id: 007, gift: no}
+  answer_contains: 12:30
+  rubric:
+"""
+FLOOD = "- goal: x\n  facts:\n  - &a0 [x, x]\n" + "".join(
+    f"  - &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)
+)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("c.jsonl", f"\n{json.dumps(CASE, ensure_ascii=False)}\n \n"),
+        ("c.json", json.dumps([CASE], indent=2)),
+        ("c.YML", YAML),
+    ],
+)
+def test_every_form_reads_the_same(name, text, encoding, newline):
+    Path(name).write_text(text, encoding=encoding, newline=newline)
+    assert read_cases(name) == read_cases([CASE])
+
+
+GOOD = '{"goal": "Hi"}\n\n'
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "problem"),
+    [
+        ("c.jsonl", " \n", "c.jsonl is empty"),
+        ("c.yaml", "# none\n---\n", "c.yaml is empty"),
+        ("c.jsonl", GOOD + '{"goal": "Hi"', "c.jsonl, line 3: not valid JSON"),
+        ("c.jsonl", GOOD + '{"gaol": "Hi"}', "line 3, field gaol: .* write goal"),
+        ("c.jsonl", GOOD + '{"outcome": "done"}', "line 3: .*goal"),
+        ("c.jsonl", GOOD + '{"goal": " "}', "line 3, field goal: it is empty"),
+        ("c.jsonl", GOOD + '"Hi"', "line 3: a case must be an object"),
+        ("c.jsonl", '{"goal": "a", "goal": "b"}', "line 1: .*goal is given twice"),
+        ("c.jsonl", '{"goal": "a", "outcome": "ok"}', "field outcome: .*done, pending"),
+        ("c.jsonl", '{"goal": "a", "calls": [{"name": "x", "args": {}}]}', r"calls\[0\].args"),
+        ("c.jsonl", '{"goal": "a", "calls": [{"name": 1}]}', r"field calls\[0\].name"),
+        ("c.jsonl", '{"goal": "a", "calls": {"name": "x", "result": 1, "error": "e"}}', "only one"),
+        ("c.jsonl", '{"goal": "a", "never_calls": ["refunds"]}', "write 'refund'"),
+        ("c.jsonl", '{"goal": "a", "history": [{"role": "x"}]}', "field history"),
+        ("c.jsonl", '{"query": "a", "facts": ["b"], "expected": ["c"]}', "field expected"),
+        ("c.jsonl", '{"query": "a", "facts": ["b"], "expected": ["b"]}', "memory="),
+        ("c.jsonl", "[" * 100_000, "line 1"),
+        ("c.yaml", "- goal: a\n- goal: b\n  never_call: x", "line 3, field never_call"),
+        ("c.yaml", "- goal: a\n  calls:\n  - name: x\n    reslt: 1", r"line 4, field calls\[0\]"),
+        ("c.yaml", "- goal: a\n  goal: b", "goal is given twice"),
+        ("c.yaml", "- goal: a\n- goal: b: c", "line 2: not a YAML list"),
+        ("c.yaml", "- goal: !!python/name:len", "line 1"),
+        ("c.yaml", FLOOD, "more than 1,000,000 values"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_mistake_is_refused_before_any_request(shop, provider, name, text, problem):
+    Path(name).write_text(text)
+    with pytest.raises(SetupError, match=problem):
+        evaluate(shop.agent(), name)
+    assert not provider.requests
