@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from plainloop.worker import Worker
 
 SILENT_SECONDS = 4
+START_SECONDS = 10  # a worker may start during a restart of the server
 BATCH = 20
 
 log = logging.getLogger("plainloop.worker")
@@ -59,7 +60,7 @@ _WITHOUT_JOB = f"""
 class _Queries(Queries):
     def __init__(self, driver: Any, worker: "Worker | None" = None) -> None:
         builders = qb.QueryBuilderEnvironment(_SETTINGS), qb.QueryQueueBuilder(_SETTINGS)
-        super().__init__(driver, *builders)
+        super().__init__(driver, *builders, qb.QuerySchedulerBuilder(_SETTINGS))
         self.worker = worker
 
     async def dequeue(self, batch_size: int, *args: Any, **kwargs: Any) -> list[Job]:
@@ -91,6 +92,7 @@ async def join(server: Holder) -> None:
     """Make this process a worker, which other workers watch, and which waits out any outage."""
     await start(server.close())  # the app may have opened connections under the old name
     server.name += " worker"
+    server.expected, server.patience = True, START_SECONDS
     await start(server.run(functools.partial(install, server)))
     server.patience = math.inf
 
@@ -99,11 +101,14 @@ async def feed(worker: "Worker", server: Holder, names: list[str]) -> None:
     """Give the worker the jobs of these agents until it leaves."""
     # On the pools' loop, so that a tool that blocks the worker's does not make it look frozen.
     start(_keep_mending(worker, server, names))
+    quiet_until = 0.0
     while not worker.leaving.is_set():
         try:
             await _listen(worker, server, names)
         except Exception as error:
-            log.warning("The queue is out of reach (%s). Trying again.", describe(error))
+            if time.monotonic() > quiet_until:
+                log.warning("The queue is out of reach, and we keep trying: %s", describe(error))
+                quiet_until = time.monotonic() + 10
             await worker.pause(1)
     server.patience = PATIENCE_SECONDS
 

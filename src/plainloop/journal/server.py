@@ -101,6 +101,7 @@ class Server:
         self._pool: Any = None
         self._opening = asyncio.Lock()
         self._reached = False
+        self.expected = False  # whether to wait for a server that we have yet to reach
 
     def new_pool(self, **options: Any) -> Any:
         settings = {"application_name": self.name}
@@ -120,7 +121,7 @@ class Server:
                     raise SetupError(f"PostgreSQL cannot take that ({describe(error)}).") from None
                 raise SetupError(_BAD_URL) from None  # the error may quote the password
             except (asyncpg.PostgresError, *_DROPPED) as error:
-                expected = self._reached or isinstance(error, asyncpg.CannotConnectNowError)
+                expected = self._reached or self.expected
                 in_time = time.monotonic() - began < self.patience
                 if not (isinstance(error, _DROPPED) and expected and in_time):
                     raise StoreError(
