@@ -8,7 +8,7 @@ import gguf
 import ml_dtypes  # noqa: F401 - importing it teaches numpy bfloat16
 import numpy as np
 from safetensors import safe_open
-from tqdm import tqdm
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 from plainloop.messages import Json
 

@@ -5,6 +5,7 @@ This file is also the child's script, so it imports nothing of plainloop.
 """
 
 import atexit
+import http.client
 import json
 import os
 import secrets
@@ -12,7 +13,9 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 READY = "listening at "
 
@@ -33,22 +36,35 @@ class Engine:
             env={"GOMP_SPINCOUNT": "10000", **os.environ},
         )
         atexit.register(self._stop)
-        assert self._child.stdin and self._child.stdout
-        # Not on the command line, which other users can read.
-        self._child.stdin.write(json.dumps([str(file), window, self.key]).encode() + b"\n")
-        said = []
-        for raw in self._child.stdout:
-            line = raw.decode(errors="replace").strip()
-            if line.startswith(READY):
-                self.url = line.removeprefix(READY)
-                return
-            said.append(line)
-        complaints = [line for line in said if "error" in line.lower()]
-        raise RuntimeError(complaints[0] if complaints else f"exit status {self._child.wait()}")
+        self.url = self._start(file, window)
+        properties = self._properties()
+        # It is less than we asked for if the model was trained on less.
+        self.window: int = min(window, properties["default_generation_settings"]["n_ctx"])
+        abilities = properties["chat_template_caps"]
+        self.takes_tools: bool = abilities["supports_tools"] and abilities["supports_tool_calls"]
 
     @property
     def alive(self) -> bool:
         return self._child.poll() is None
+
+    def _start(self, file: Path, window: int) -> str:
+        assert self._child.stdin and self._child.stdout
+        # Not on the command line, which other users can read.
+        self._child.stdin.write(json.dumps([str(file), window, self.key]).encode() + b"\n")
+        complaints = []
+        for raw in self._child.stdout:
+            line = raw.decode(errors="replace").strip()
+            if line.startswith(READY):
+                return line.removeprefix(READY)
+            if "error" in line.lower():
+                complaints.append(line.rpartition(" E ")[2])  # without the log's time and level
+        status = self._child.wait()
+        raise RuntimeError(complaints[0] if complaints else f"exit status {status}")
+
+    def _properties(self) -> Any:
+        with closing(http.client.HTTPConnection(self.url.removeprefix("http://"))) as connection:
+            connection.request("GET", "/props", headers={"Authorization": f"Bearer {self.key}"})
+            return json.load(connection.getresponse())
 
     def _stop(self) -> None:
         with self._child:

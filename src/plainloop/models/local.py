@@ -1,27 +1,29 @@
 """The embedded model: a GGUF file run by llama.cpp, with no key and no server to set up."""
 
-import json
+import asyncio
 import threading
 from importlib.util import find_spec
-
-import aiohttp
+from pathlib import Path
 
 from plainloop.errors import ModelError, SetupError, missing_extra
-from plainloop.messages import Json, ModelInfo, Rate, Usage
+from plainloop.messages import Json, ModelInfo, Rate, ToolSpec
 from plainloop.models.engine import Engine
-from plainloop.models.markup import lift_calls
 from plainloop.models.prompted import rewrite
 from plainloop.protocol import OnText, Reply, Request
+from plainloop.text import measure
 from plainloop.threads import in_thread
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-DEFAULT_WINDOW = 8192
+DEFAULT_WINDOW = 8192  # memory for the whole window is taken at the start
 
-_engines: dict[str, Engine] = {}
+_EXTRA = ("filelock", "gguf", "huggingface_hub", "ml_dtypes", "safetensors", "tqdm", "xllamacpp")
+_engines: dict[tuple[Path, int], Engine] = {}
 _loading = threading.Lock()
 
 
 class LocalModel:
+    """`source` is what follows "local:", or "" for the default. The rest is as for `Model`."""
+
     def __init__(
         self,
         source: str = "",
@@ -32,51 +34,67 @@ class LocalModel:
         timeout: float = 300,
         options: Json | None = None,
     ) -> None:
-        self._source = source or DEFAULT_MODEL
-        self._window = context_window or DEFAULT_WINDOW
-        self._timeout = timeout
+        self._name = f"local:{source}" if source else "local"
+        self._source = source.strip() or DEFAULT_MODEL
+        self._window, self._max_output = context_window or DEFAULT_WINDOW, max_output
+        self._tool_mode, self._timeout = tool_mode, timeout
         self._options = {"temperature": 0, **(options or {})}
-        name = f"local:{source}" if source else "local"
-        self._info = ModelInfo(
-            name, (Rate(0, 0),), self._window, max_output or 1024, prompted=True, overhead=400
-        )
+        self._loaded: tuple[Engine, ModelInfo] | None = None
 
     async def prepare(self) -> ModelInfo:
-        if self._source not in _engines:
-            await in_thread(self._load)
-        return self._info
-
-    def _load(self) -> None:
-        if not find_spec("xllamacpp"):
-            raise missing_extra("local", "The embedded model")
-        from plainloop.models.weights import locate
-
-        with _loading:
-            if self._source not in _engines:
-                try:
-                    _engines[self._source] = Engine(locate(self._source), self._window)
-                except RuntimeError as error:
-                    raise SetupError(f"Cannot load {self._source} ({error}).") from error
+        return (await self._ready())[1]
 
     async def complete(self, request: Request, on_text: OnText | None) -> Reply:
-        engine, plain = _engines[self._source], rewrite(request)
-        messages = [{"role": "system", "content": plain.instructions}]
-        messages += [{"role": message.role, "content": message.text} for message in plain.messages]
-        body = {"messages": messages, "max_tokens": request.max_output, **self._options}
-        async with (
-            aiohttp.ClientSession(headers={"Authorization": f"Bearer {engine.key}"}) as session,
-            session.post(f"{engine.url}/v1/chat/completions", json=body) as response,
-        ):
-            data = await response.json()
-        if "error" in data:
-            raise ModelError(json.dumps(data["error"]))
-        choice, usage = data["choices"][0], data["usage"]
-        reply = Reply(
-            choice["message"]["content"],
-            finish="length" if choice["finish_reason"] == "length" else "stop",
-            usage=Usage(usage["prompt_tokens"], usage["completion_tokens"]),
+        from plainloop.models.turn import Turn  # with the HTTP client, so late
+
+        if any(message.media for message in request.messages):
+            raise ModelError("The embedded model reads only text: use a hosted one for media.")
+        engine, info = await self._ready()
+        turn = Turn(engine, self._timeout, self._options, on_text)
+        try:
+            async with asyncio.timeout(self._timeout):
+                return await turn.take(request, prompted=info.prompted)
+        except TimeoutError:
+            problem = f"The embedded model did not finish in {self._timeout:g} s: raise timeout=."
+            raise ModelError(problem, "transient", billed=True) from None
+
+    async def _ready(self) -> tuple[Engine, ModelInfo]:
+        if not (self._loaded and self._loaded[0].alive):
+            engine = await in_thread(_load, self._source, self._window)
+            self._loaded = engine, self._describe(engine)
+        return self._loaded
+
+    def _describe(self, engine: Engine) -> ModelInfo:
+        if self._tool_mode == "native" and not engine.takes_tools:
+            raise SetupError(
+                f'The chat template of {self._name} has no tools: use tool_mode="auto".'
+            )
+        # A template with tools presents them in about as many words as we do.
+        bare = rewrite(Request("", (), (ToolSpec("tool", "", {}),), parallel=False))
+        return ModelInfo(
+            self._name,
+            (Rate(0, 0),),
+            engine.window,
+            self._max_output or engine.window // 4,
+            retries=1,
+            prompted=self._tool_mode == "prompted" or not engine.takes_tools,
+            overhead=2 * measure(bare.instructions).tokens,
         )
-        reply = lift_calls(reply, anywhere=True)
-        if on_text and reply.text:
-            on_text(reply.text)
-        return reply
+
+
+def _load(source: str, window: int) -> Engine:
+    if not all(map(find_spec, _EXTRA)):
+        raise missing_extra("local", "The embedded model")
+    from plainloop.models.weights import locate
+
+    key = locate(source), window
+    with _loading:
+        if key not in _engines or not _engines[key].alive:
+            try:
+                _engines[key] = Engine(*key)
+            except (RuntimeError, OSError) as error:
+                raise SetupError(
+                    f"llama.cpp cannot load {key[0]} ({error}); if the file is damaged delete it "
+                    "and get it again, and if memory is short pass a smaller context_window."
+                ) from error
+        return _engines[key]

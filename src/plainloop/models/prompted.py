@@ -3,46 +3,72 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 
 from plainloop.messages import Call, Json, Message, ToolSpec
 from plainloop.models.markup import CALL, END_CALL
 from plainloop.protocol import Request
 
-TOOLS = """\
+# The tags and the list of calls are those that SmolLM2 was trained on. Larger models follow any.
+INTRODUCTION = """\
 You can call functions. Read the question and the list of functions, then make the one or more \
 function calls that the question needs.
 If no function fits the question, say so and make no call. If the question does not give a \
-required parameter, say that instead.
-
-These tools are available:
-<tools>{tools}</tools>
-
-To call them, reply in exactly this format, with the right parameter types and no other text.
+required parameter, say that instead."""
+FORMAT = """\
+To call them, reply in exactly this format, with the right parameter types and no other text. \
+If no call is needed, answer in plain words.
 <tool_call>[
-{{"name": "first_function", "arguments": {{"parameter1": "value1", "parameter2": "value2"}}}},
+{"name": "first_function", "arguments": {"parameter1": "value1", "parameter2": "value2"}},
 ... (further calls, if needed)
 ]</tool_call>"""
-ONE_CALL = "\nMake at most one call in a reply."
+ONE_CALL = "Make at most one call in a reply."
+AFTER_RESULTS = "If my request needs another call, make it. If not, tell me what you found or did."
+
+# A small model picks from whatever <tools> holds, so these get one line each outside it.
+SELDOM_NEEDED = ("escalate", "read_result")
+SELDOM_FORMAT = """\
+Answer in plain words. Only if you must call a function, write \
+<tool_call>[{"name": "...", "arguments": {...}}]</tool_call>"""
 
 _OUR_TAGS = re.compile(r"<(?=\s*/?\s*tool(?:s|_call|_result)\b)", re.IGNORECASE)
 
 
 def rewrite(request: Request) -> Request:
     """The same request with no `tools`, and only user and assistant turns that alternate."""
-    instructions = [request.instructions]
-    if request.tools:
-        tools = _json([_describe(tool) for tool in request.tools])
-        instructions.append(TOOLS.format(tools=tools) + ("" if request.parallel else ONE_CALL))
+    instructions = [request.instructions, *(_present(request) if request.tools else ())]
     turns: list[Message] = []
     for message in _as_text(request.messages):
         if turns and turns[-1].role == message.role:
             turns[-1] = _join(turns[-1], message)
         else:
             turns.append(message)
+    if turns and turns[0].role == "assistant":  # a caller's own history may open with a greeting
+        turns.insert(0, Message("user", "Hello.", "runtime"))
     # The last turn can grow, so what a client has encoded for this conversation is no use.
     return request.replace(
         instructions="\n\n".join(filter(None, instructions)), messages=turns, tools=(), cache={}
     )
+
+
+def _present(request: Request) -> list[str]:
+    seldom = [tool for tool in request.tools if tool.builtin and tool.name in SELDOM_NEEDED]
+    listed = [_describe(tool) for tool in request.tools if tool not in seldom]
+    mentions = "\n".join(map(_mention, seldom))
+    if not listed:  # shown an empty list, a small model refuses every question
+        return [mentions, SELDOM_FORMAT]
+    return [
+        INTRODUCTION,
+        mentions,
+        f"These tools are available:\n<tools>{_json(listed)}</tools>",
+        FORMAT,
+        "" if request.parallel else ONE_CALL,
+    ]
+
+
+def _mention(tool: ToolSpec) -> str:
+    parameters = ", ".join(tool.schema.get("properties", ()))
+    return f"Built-in function {tool.name}({parameters}): {tool.description}"
 
 
 def _describe(tool: ToolSpec) -> Json:
@@ -52,12 +78,14 @@ def _describe(tool: ToolSpec) -> Json:
 
 def _as_text(messages: Sequence[Message]) -> Iterator[Message]:
     names = {call.id: call.name for message in messages for call in message.calls}
-    for message in messages:
+    for message, following in zip_longest(messages, messages[1:]):
         if message.role == "assistant":
             text = "\n".join(filter(None, [message.text, _spell(message.calls)]))
             yield message.replace(text=text, calls=())
         elif message.role == "tool":
             text = _result(names.get(message.call_id, ""), message)
+            if not following or following.role != "tool":
+                text += f"\n\n{AFTER_RESULTS}"
             yield Message("user", text, message.source, media=message.media)
         else:
             yield message.replace(role="user")
