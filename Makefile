@@ -7,7 +7,7 @@ demo: .venv/local.ready
 	$(BIN)/plainloop run examples/support.py --model local "Where is order ORD-9911 and has it been paid?"
 
 test: .venv/dev.ready
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: .venv/dev.ready
 	$(BIN)/ruff check .

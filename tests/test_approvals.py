@@ -1,4 +1,5 @@
 import asyncio
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -204,3 +205,23 @@ def test_distrust_lasts_through_threads_and_history(shop, provider):
     assert agent.run("Go", history=first.messages).outcome == "pending"
     assert shop.agent().run("Go", history=first.messages).outcome == "pending"
     assert agent.run("Go", thread="other").outcome == "done"
+
+
+def test_what_a_partial_binds_is_part_of_the_definition(provider):
+    def agent(account):
+        pay = functools.partial(lambda account: account, account=account)
+        return Agent(provider.model(), tools=[tool(pay, name="pay", requires_approval=True)])
+
+    provider.say(call("pay"))
+    result = agent("sandbox").run("Go")
+    assert agent("live").resume(result.id, approve=result.pending).actions == []
+
+
+def test_an_interrupted_read_that_is_now_a_gated_write_is_asked_about(provider):
+    async def sync():
+        await asyncio.sleep(60)
+
+    provider.say(call("sync"))
+    result = Agent(provider.model(), tools=[tool(sync, read_only=True)]).run("Go", max_seconds=1)
+    gated = Agent(provider.model(), tools=[tool(sync, requires_approval=True)])
+    assert gated.resume(result.id, max_seconds=30).pending[0].kind == "approval"

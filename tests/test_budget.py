@@ -66,7 +66,7 @@ def test_time_ends_a_slow_request_and_a_slow_write(shop, provider):
 
     result = agent.run("Go", max_seconds=1)
     assert result.reason == "time"
-    assert "Outcome unknown" in result.summary
+    assert ("Outcome unknown" in result.summary, result.pending[0].kind) == (True, "in_doubt")
     assert agent.resume(result.id, max_seconds=60).pending[0].kind == "in_doubt"
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from provider import call, error
 
-from plainloop import Agent
+from plainloop import Agent, Memory
 
 SUPPORT = Path(__file__).parents[1] / "examples" / "support.py"
 REFUND = call("send_refund", order_id="ORD-9911", amount=149)
@@ -141,11 +141,13 @@ def test_delete(app, provider):
     provider.say(lambda _: "Hi.")
     agent = Agent(provider.model())
     first, *_ = [agent.run("Go", user=user) for user in ("a", "b", "b", "c")]
+    Memory().remember("Likes tea.", user="b")
     assert plainloop("delete", first.id, "typo").returncode == 1
     assert plainloop("delete", first.id).stdout == "Deleted 1 run.\n"
     assert plainloop("delete", "--user", "b").stdout == "Deleted 2 runs.\n"
     assert plainloop("delete", "--older-than", "30d").stdout == "Deleted 0 runs.\n"
     assert [run.user for run in agent.runs()] == ["c"]
+    assert Memory().users() == []
 
 
 @pytest.mark.parametrize(

@@ -105,3 +105,10 @@ def test_distrust_outlives_a_summary(shop, provider):
     summary = [m for m in agent.run("Read").messages if "So far" in (m["content"] or "")]
     provider.script[:] = [call("refund", order_id="A", amount=1)]
     assert shop.agent().run("Go", history=summary).outcome == "pending"
+
+
+def test_a_short_prompt_that_is_refused_is_sent_once_more_with_a_lower_cap(provider):
+    provider.say(TOO_LONG, "Done.", lambda _: TOO_LONG)
+    agent = Agent(provider.model())
+    assert (agent.run("Go").answer, agent.run("Go").reason) == ("Done.", "context")
+    assert [request["max_tokens"] for request in provider.requests] == [8192, 2048] * 2

@@ -12,7 +12,7 @@ import crashing_app
 import pytest
 from provider import call
 
-from plainloop import Agent, RunBusy
+from plainloop import Agent, RunBusy, StoreError, tool
 from plainloop.events import CallFinished
 
 posix = pytest.mark.skipif(os.name == "nt", reason="it uses POSIX signals, limits or fork")
@@ -187,3 +187,30 @@ def test_a_forked_child_can_use_its_parents_agent(provider):
     )
     start(script, provider).communicate(timeout=60)
     assert [run.goal for run in Agent().runs(outcome="done")] == ["Parent", "Child", "Parent"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the run stops with a StoreError")
+def test_a_tool_that_reads_the_stores_files_costs_no_commit_and_no_claim(provider):
+    provider.say(call("grep"), call("pay"))
+    script = (
+        "import pathlib\n"
+        "def grep():\n"
+        "    for path in pathlib.Path().rglob('*'): path.is_file() and path.read_bytes()\n"
+        "    print(flush=True); input()\n"
+        "Agent(model, tools=[grep, tool(name='pay')(lambda: os._exit(9))]).run('Go')"
+    )
+    with start(script, provider, stdin=subprocess.PIPE) as process:
+        process.stdout.readline()
+        with Agent(provider.model()) as visitor, pytest.raises(RunBusy):
+            visitor.resume(run_id := visitor.runs()[0].id)
+        process.communicate("\n")
+    assert list(map(str, Agent(provider.model()).resume(run_id).pending)) == ["pay()"]
+
+
+@posix
+def test_no_write_starts_once_the_log_has_been_removed(shop, provider):
+    tidy = tool(name="tidy", read_only=True)(lambda: os.remove(".plainloop/store.db-wal"))
+    provider.say(call("tidy"), call("refund", order_id="A", amount=1))
+    with pytest.raises(StoreError, match="removed while in use"):
+        shop.agent(tidy).run("Go")
+    assert shop.refunds == []

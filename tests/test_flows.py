@@ -181,3 +181,25 @@ def test_mermaid_keeps_labels_as_text():
         '    n0 -->|"a #34;b#34; #60;i#62;"| n1',
         "    n1 -.->|failed| n0",
     ]
+
+
+def test_a_resume_goes_on_from_a_nodes_choice_and_not_from_its_work(provider):
+    charged, outcomes = [], iter([1, 0, 1])
+    flow = Flow(
+        Node("start", lambda: 1 / next(outcomes), then=["charge", "flaky"]),
+        Node("charge", lambda: charged.append(1), choose={"end": "always"}),
+        Node("flaky", lambda: 1 / next(outcomes), then="end"),
+        Node("end", lambda: "Done."),
+        model=provider.model(),
+    )
+    result = flow.run("Go")
+    provider.say('{"next": "end"}')
+    assert (result.reason, flow.resume(result.id).answer, charged) == ("asked", "Done.", [1])
+
+
+def test_an_agent_node_at_its_own_limit_has_failed(shop, provider):
+    provider.say(call("lookup", order_id="A"))
+    flow = Flow(
+        Node("try_it", shop.agent(max_steps=1), on_failure="end"), Node("end", lambda: "Sorry.")
+    )
+    assert flow.run("Go").answer == "Sorry."

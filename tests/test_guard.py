@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import pytest
@@ -60,7 +61,13 @@ def test_a_guard_can_stop_at_each_point(shop, provider, kind, requests, refunds)
 
 
 @pytest.mark.parametrize(
-    "guard", [lambda e, c: 1 / 0, lambda e, c: "text", lambda e, c: e.replace(text=5)]
+    "guard",
+    [
+        lambda e, c: 1 / 0,
+        lambda e, c: sys.exit(),
+        lambda e, c: "text",
+        lambda e, c: e.replace(text=5),
+    ],
 )
 def test_a_broken_guard_fails_closed(shop, provider, guard):
     assert shop.agent(guard=guard).run("Go").reason == "guard"

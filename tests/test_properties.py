@@ -213,6 +213,7 @@ class Runs(RuleBasedStateMachine):
             assert self.agent.result(self.result.id) == self.result
             assert folded.conversation.entries == live.conversation.entries
             assert vars(folded.repeats) == vars(live.repeats)
+            assert vars(folded.writes) == vars(live.writes)
             for name in (
                 "seq",
                 "budget",

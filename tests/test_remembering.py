@@ -44,7 +44,7 @@ def test_the_model_is_shown_known_keys_so_that_a_new_fact_replaces_the_old(provi
     memory.remember("The user lives in Oslo.", key="home")
     provider.say("Noted.", facts(home="The user lives in Lima."))
     Agent(provider.model(), memory=memory).run("I have moved, and live in Lima now.")
-    assert "home: The user lives in Oslo." in provider.requests[1]["messages"][1]["content"]
+    assert "Keys in use: home" in provider.requests[1]["messages"][-1]["content"]
     assert [fact.text for fact in memory.facts()] == ["The user lives in Lima."]
 
 

@@ -2,6 +2,7 @@ import itertools
 
 import pytest
 from provider import call
+from pydantic import BaseModel
 
 from plainloop import Agent, tool
 
@@ -56,3 +57,23 @@ def test_another_write_in_between_allows_it(shop, provider):
     provider.say(*(call("refund", order_id=order, amount=1) for order in "ABA"), "Done.")
     assert shop.agent().run("Go").outcome == "done"
     assert len(shop.refunds) == 3
+
+
+def test_a_turn_of_writes_asked_for_again_does_not_run(shop, provider):
+    provider.say(lambda _: [call("refund", order_id=order, amount=1) for order in "AB"])
+    assert len(shop.agent().run("Go").pending) == len(shop.refunds) == 2
+
+
+def test_the_same_nested_arguments_in_another_spelling_are_a_repeat(provider):
+    class Payment(BaseModel):
+        amount: int
+        currency: str = "CNY"
+
+    paid = []
+
+    def pay(payment: Payment):
+        paid.append(payment.amount)
+
+    spellings = [{"amount": 149}, {"amount": "149"}, {"currency": "CNY", "amount": 149}]
+    provider.say(*(call("pay", payment=payment) for payment in spellings))
+    assert (Agent(provider.model(), tools=[pay]).run("Go").outcome, paid) == ("pending", [149])

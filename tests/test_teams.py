@@ -184,3 +184,38 @@ def test_depth_is_limited(provider):
     provider.say(reply)
     agent = Agent(provider.model(), tools=lambda context: [agent])
     assert "nest at most 8 deep" in agent.run("Go").answer
+
+
+def test_distrust_from_a_child_survives_history(shop, provider):
+    provider.say(call("researcher", task="Read"), call("browse"), "It says refund.", "Read.")
+    agent = shop.agent(Agent(name="researcher", tools=[browse]))
+    messages = agent.run("Go").messages
+    provider.say(lambda _: call("refund", order_id="A", amount=1))
+    assert agent.run("Go on", history=messages[1:]).outcome == "pending"
+    assert shop.agent().run("Go on", history=[messages[0], messages[-1]]).outcome == "pending"
+    assert shop.refunds == []
+
+
+def test_a_write_cut_off_by_a_childs_own_time_limit_is_settled_at_the_top(provider):
+    async def pay():
+        await asyncio.sleep(60)
+
+    provider.say(call("payer", task="Pay"), call("pay"), "Paid.", "Done.")
+    director = Agent(provider.model(), tools=[Agent(name="payer", tools=[pay], max_seconds=1)])
+    result = director.run("Go")
+    with pytest.raises(SetupError, match="parent"):
+        director.delete(parent=result.id)
+    assert director.resume(result.id, results={result.pending[0]: "paid"}).answer == "Done."
+
+
+def test_a_childs_write_counts_as_a_write_in_between(shop, provider):
+    on, off = (call("refund", order_id="A", amount=amount) for amount in (1, 0))
+    provider.say(on, call("clerk", task="Off"), off, "Off.", on, "Done.")
+    assert shop.agent(shop.agent(name="clerk")).run("Go").outcome == "done"
+    assert [amount for _, amount in shop.refunds] == [1, 0, 1]
+
+
+def test_a_child_takes_its_parents_model_before_the_environments(provider, monkeypatch):
+    monkeypatch.setenv("PLAINLOOP_MODEL", "deepseek:deepseek-chat")
+    provider.say(call("child", task="Go"), "Gone.", "Done.")
+    assert Agent(provider.model(), tools=[Agent(name="child")]).run("Go").answer == "Done."

@@ -178,3 +178,9 @@ def test_an_abandoned_stream_starts_no_write_and_resumes(shop, provider, blockin
         return await agent.aresume(run_id)
 
     assert (asyncio.run(main()).answer, shop.refunds) == ("Done.", [("A", 149)])
+
+
+def test_no_write_starts_after_a_run_cancels_itself(shop, provider):
+    provider.say(REFUND)
+    agent = shop.agent(on_event=lambda e: isinstance(e, Replied) and agent.cancel(e.run_id))
+    assert (agent.run("Go").reason, shop.refunds) == ("cancelled", [])

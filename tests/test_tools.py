@@ -312,3 +312,25 @@ def test_results_that_json_cannot_hold():
     assert use(lambda: {"day": date(2027, 1, 2), "raw": b"\xff"}).startswith('{"day":"2027-01-02"')
     assert use(lambda: (n for n in range(3))) == "[0,1,2]"
     assert use(lambda: "") == "(empty)"
+
+
+def test_a_write_whose_connection_broke_is_not_repeated_unasked(provider):
+    def pay():
+        try:
+            raise ConnectionResetError
+        except OSError as error:
+            raise RuntimeError("as a library wraps it") from error
+
+    assert Agent(ScriptedModel([ask("pay")] * 2), tools=[pay]).run("Go").outcome == "pending"
+
+
+def test_each_attempt_gets_the_arguments_as_they_were_approved():
+    seen = []
+
+    def pay(bill: dict):
+        bill["amount"] += 10
+        seen.append(bill["amount"])
+        raise Transient
+
+    use(tool(pay, retries=1), bill={"amount": 100})
+    assert seen == [110, 110]

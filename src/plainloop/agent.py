@@ -37,6 +37,7 @@ from plainloop.result import Result
 from plainloop.run import Guard, OnEvent, Run
 from plainloop.state import State
 from plainloop.threads import block_on_each, blocking, in_thread, resolved
+from plainloop.tools import signature
 from plainloop.tools.tool import Context, Tool, ToolSource, tool
 
 T = TypeVar("T")
@@ -84,12 +85,17 @@ class Agent:
         approve_writes: bool = False,
         **budget: Unpack[Limits],
     ) -> None:
-        model = model or os.environ.get("PLAINLOOP_MODEL") or None
-        self.model = Model(model) if isinstance(model, str) else model
+        default = None if model else os.environ.get("PLAINLOOP_MODEL")
+        self._default_model = Model(default) if default else None
+        self.model = (
+            Model(model) if model and isinstance(model, str) else model or self._default_model
+        )
         if self.model and not (hasattr(self.model, "prepare") and hasattr(self.model, "complete")):
             raise SetupError(f"model must be a string, a Model or a ChatModel, not {model!r}.")
-        if isinstance(tools, Tool):
-            raise SetupError(f"tools must be a list: write tools=[{tools.name}].")
+        if callable(tools) and not _takes_a_context(tools):
+            raise SetupError(
+                "tools must be a list, as in tools=[lookup], or a function of a Context."
+            )
         self.name, self.description, self.instructions = name, description, instructions
         self.tools = tools if callable(tools) else list(map(_as_tool, tools))
         self.output = None if output in (None, str) else Output(output)
@@ -193,7 +199,10 @@ class Agent:
         # A None that slipped in must not widen what is deleted.
         if None in filters.values() or not filters.keys() - {"limit"}:
             raise SetupError("Say which runs to delete, with id=, user= or older_than=, not None.")
-        run_ids = [record.id for record in await self.journal.runs(**filters)]
+        records = await self.journal.runs(**filters)
+        if parent := next((record.parent for record in records if record.parent), None):
+            raise SetupError(f"A sub-agent's run goes with its parent's: delete {parent} instead.")
+        run_ids = [record.id for record in records]
         await self.journal.delete(run_ids)
         if filters.keys() == {"user"} and hasattr(self.memory, "forget"):
             await resolved(await in_thread(self.memory.forget, user=filters["user"]))
@@ -228,8 +237,16 @@ class Agent:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
+    @property
+    def own_model(self) -> ChatModel | None:
+        """Not the one from the environment: for a sub-agent, its parent's comes before that."""
+        return None if self.model is self._default_model else self.model
+
     def replace(self, **parts: Any) -> Self:
         """A copy with another `model`, `store`, `guard` or `on_event`, as a test may want."""
+        fixed = {"instructions", "tools", "output", "plan", "parallel", *Limits.__annotations__}
+        if baked := fixed & parts.keys():
+            raise SetupError(f"replace() cannot change {baked.pop()}: build a new Agent.")
         changed = copy.copy(self)
         if "store" in parts:
             parts["journal"] = open_journal(parts.pop("store"))
@@ -278,6 +295,13 @@ class Agent:
 
     def _result(self, state: State) -> Result:
         return Result(state, self.output if state.started.agent == self.name else None)
+
+
+def _takes_a_context(fn: Callable[..., Any]) -> bool:
+    parameters = [p for p in signature.open_parameters(fn) if p.default is p.empty]
+    typed = [p for p in parameters if p.annotation is not p.empty]
+    fits = len(parameters) <= 1 and all(signature.is_context(fn, p) for p in typed)
+    return fits and not isinstance(fn, Tool)
 
 
 def _as_tool(given: Any) -> Tool | ToolSource:

@@ -8,7 +8,7 @@ from plainloop.errors import SetupError, Stop
 from plainloop.events import Aside, Budget, Requested
 from plainloop.messages import ModelInfo, Rate, Usage
 from plainloop.state import Spent, State
-from plainloop.text import measure
+from plainloop.text import measure, measure_message
 
 if TYPE_CHECKING:
     from plainloop.run import Run
@@ -83,16 +83,21 @@ def plan_request(state: State, aside: Aside | None) -> Requested:
     conversation, model = state.conversation, state.conversation.model
     tokens, bound, counted = conversation.tokens, conversation.bound, conversation.counted_tokens
     if aside:
-        tokens, bound = measure(
-            aside.instructions + aside.notes + context.transcript(conversation, aside)
-        )
-        bound, counted = bound + 100 + len(str(aside.output_schema or "")), 0
-    output = model.max_output
+        request = context.build_aside(conversation, aside)
+        sizes = [
+            measure(f"{aside.instructions}{aside.output_schema}"),
+            *map(measure_message, request.messages),
+        ]
+        tokens, bound, counted = sum(s.tokens for s in sizes), sum(s.bound for s in sizes) + 100, 0
+    # A refusal as too long may be about the room that was asked for the output.
+    output = (
+        model.max_output // 4 if state.overflows and model.max_output > 4000 else model.max_output
+    )
     if window := conversation.window:
         # Some servers refuse a request whose input and cap together pass the window.
         likely = (tokens + (tokens - counted) // 2) * conversation.scale + model.overhead
         output = min(output, max(window - math.ceil(likely), window // 20, MIN_OUTPUT))
-    answer_only = state.repeats.warnings >= 2 and not aside
+    answer_only = state.repeats.answer_only and not aside
     return Requested(bound + model.overhead, output, None, answer_only, aside)
 
 

@@ -61,8 +61,8 @@ def make_room(state: State) -> Compacted | Aside:
         event = event.replace(summarise_before=cut, summary=head(summary, length * 3 // 2))
 
     smaller = _tokens(conversation.compacted(event)) < _tokens(conversation.entries)
-    # A refusal that states the window may be about the room asked for the output, now capped.
-    output_capped = state.overflows == 1 and _output_overflowed(state)
+    # A first refusal may be about the room asked for the output, which the next request lowers.
+    output_capped = state.overflows == 1 and conversation.model.max_output > max(fixed, 4000)
     if not (smaller or output_capped):
         raise _does_not_fit(state, conversation.tokens)
     return event
@@ -75,12 +75,6 @@ def _limit(conversation: Conversation) -> float:
         return float("inf")
     longest = window - min(model.max_output, window // 10) - model.overhead
     return longest / conversation.scale
-
-
-def _output_overflowed(state: State) -> bool:
-    conversation = state.conversation
-    window = state.failure.window if state.failure else None
-    return bool(window and conversation.tokens + conversation.model.max_output > window)
 
 
 def _start_of_recent(conversation: Conversation, room: int) -> int:

@@ -45,11 +45,7 @@ class Instructions(Value, frozen=True):
 def build(conversation: Conversation, intent: Requested) -> Request:
     """The request that an intent stands for. The journal stores the intent, never the prompt."""
     if intent.aside:
-        aside = intent.aside
-        messages = [Message("user", aside.notes + transcript(conversation, aside), "transcript")]
-        return Request(
-            aside.instructions, messages, (), intent.max_output, output_schema=aside.output_schema
-        )
+        return build_aside(conversation, intent.aside).replace(max_output=intent.max_output)
     setup = conversation.setup
     return Request(
         "\n\n".join(setup.instructions.values()),
@@ -61,6 +57,14 @@ def build(conversation: Conversation, intent: Requested) -> Request:
         setup.output_schema,
         conversation.cache,
     )
+
+
+def build_aside(conversation: Conversation, aside: Aside) -> Request:
+    messages: list[Message] = []
+    for question, answer in aside.examples:
+        messages += Message("user", question, "example"), Message("assistant", answer, "example")
+    messages.append(Message("user", aside.notes + transcript(conversation, aside), "transcript"))
+    return Request(aside.instructions, messages, output_schema=aside.output_schema)
 
 
 def transcript(conversation: Conversation, aside: Aside) -> str:

@@ -9,7 +9,7 @@ from plainloop.tools.tool import Context
 
 if TYPE_CHECKING:
     from plainloop.run import Run
-    from plainloop.tools.execute import Job
+    from plainloop.tools.job import Job
 
 
 class Effects:

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 Outcome = Literal["done", "pending", "escalated"]
 Stage = Literal["fill", "do", "choose"]
+Status = Literal["ok", "failed", "refused", "unknown", "already_done", "runtime"]
 Question = Literal["approval", "in_doubt"]
 Effect = Literal["read", "repeatable", "write", "managed"]  # managed: one of the runtime's own
 
@@ -184,14 +185,14 @@ class CallFinished(Event, frozen=True):
     call_id: str
     name: str
     text: str  # whole, however long
-    status: Literal["ok", "failed", "refused", "unknown", "already_done", "runtime"] = "ok"
+    status: Status = "ok"
     is_json: bool = False
     media: tuple[Media, ...] = ()
     digest: str | None = None  # what the model sees in place of the text
     max_tokens: int | None = None  # the model sees no more than this at once
     untrusted: bool = False
     maybe_applied: bool = False  # a write that reports failure, but may have taken effect
-    unsettled: tuple[str, ...] = ()  # of a sub-agent: see Repeats.handed_on
+    writes: tuple[str, ...] = ()  # of a sub-agent: the signatures of those that it made
     traceback: str = ""
     seconds: float = 0
 
@@ -250,7 +251,7 @@ class Routed(Event, frozen=True):
 
     calls: tuple[Call, ...] = ()
     stages: tuple[tuple[str, Stage], ...] = ()  # the node and the stage of each call
-    waiting: tuple[str, ...] = ()  # nodes that were reached, and have yet to start
+    waiting: tuple[tuple[str, Stage], ...] = ()  # reached, but yet to start
     answer: str | None = None
 
 

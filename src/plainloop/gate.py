@@ -1,20 +1,22 @@
 """The gate. Every call passes it, and is run, refused, or held for a person to decide."""
 
+import contextlib
 import logging
-from typing import Any
 
 from plainloop import summary
 from plainloop.events import Asked, CallFinished
 from plainloop.replies import CUT_OFF
 from plainloop.run import Run
 from plainloop.state import UNKNOWN, Progress, State
-from plainloop.text import one_line
 from plainloop.threads import resolved
-from plainloop.tools.execute import Job, finish
+from plainloop.tools.execute import finish
+from plainloop.tools.job import Job
 from plainloop.tools.tool import Tool
 
 log = logging.getLogger("plainloop")
 
+ALREADY_DONE = "This call has already succeeded, so it was not run again. Use its result."
+CHANGED = "The tool's definition changed while the call was waiting, so it needs a new approval."
 REPEATED = (
     "The same call has already succeeded, and the model insists on making it again. If it is "
     "meant to repeat, mark the tool repeatable=True, or read_only=True if it changes nothing."
@@ -44,58 +46,70 @@ async def admit(run: Run) -> list[Job]:
 
 
 async def _judge(run: Run, progress: Progress, tool: Tool | None) -> Job | Asked | CallFinished:
-    state, call = run.state, progress.call
+    state, started = run.state, progress.started
     if progress.decided and progress.decided.verdict != "approved":
         return close(progress, "", untrusted=bool(tool and tool.untrusted))
-    if progress.in_flight and progress.started and not _safe_to_repeat(progress, tool):
-        return state.question(progress, "in_doubt", UNKNOWN, tool.definition if tool else "")
-
-    if tool is None:
-        names = ", ".join(spec.name for spec in run.kit.setup.tools)
-        return close(
-            progress, f"There is no tool {one_line(call.name, 80)!r}. Use one of: {names}."
-        )
-    if state.repeats.warnings >= 2:
-        return close(progress, "No tool may be called now. Give your answer.")
-    if not run.kit.setup.parallel and progress is not state.turn_calls[0]:
-        return close(progress, "Only one call a turn is allowed. Make this one next if need be.")
-    for extension in run.kit.extensions:
-        if why := extension.refusal(state, tool):
-            return close(progress, why)
+    if progress.in_flight and not _safe_to_repeat(progress, tool):
+        return in_doubt(run, progress, UNKNOWN)
     try:
-        job = Job(progress, tool, _arguments(progress, tool))
+        job = _job(run, progress, tool)
     except ValueError as error:
-        return close(progress, f"{error} Correct the call and make it again.")
+        return close(progress, str(error))
 
     if progress.asked and progress.decided:
-        if progress.asked.definition == tool.definition:
-            return job
-        why = (
-            "The tool's definition changed while the call was waiting, so it needs a new approval."
-        )
-        return state.question(progress, "approval", why, tool.definition)
-    if progress.started:  # it had passed the gate before the run was interrupted
-        return job
-    repeats, step = state.repeats, state.spent.steps
-    if (
-        tool.effect == "write"
-        and job.signature == repeats.last_write
-        and step > repeats.last_write_step
-    ):
-        if repeats.told_done_step in (None, step):
-            text = "This call has already succeeded, so it was not run again. Use its result."
-            return CallFinished(call.id, call.name, text, "already_done")
-        return state.question(progress, "approval", REPEATED, tool.definition)
-    if reason := await _needs_approval(run, job):
-        return state.question(progress, "approval", reason, tool.definition)
-    return job
+        why = None if progress.asked.definition == job.tool.definition else CHANGED
+    elif started and started.effect == job.tool.effect:
+        why = None  # it had passed the gate before the run was interrupted
+    elif _is_done_already(run, job):
+        if state.writes.told_done_step in (None, state.spent.steps):
+            return job.result(ALREADY_DONE, "already_done")
+        why = REPEATED
+    else:
+        why = await _needs_approval(run, job)
+    return state.question(progress, "approval", why, job.tool.definition) if why else job
+
+
+def _job(run: Run, progress: Progress, tool: Tool | None) -> Job:
+    """Raises ValueError, with words for the model, if the call may not be made."""
+    state, unparsed = run.state, progress.call.unparsed
+    if tool is None:
+        names = ", ".join(spec.name for spec in run.kit.setup.tools)
+        raise ValueError(f"There is no tool {progress.call.name[:80]!r}. Use one of: {names}.")
+    if state.repeats.answer_only:
+        raise ValueError("No tool may be called now. Give your answer.")
+    if not run.kit.setup.parallel and progress is not state.turn_calls[0]:
+        raise ValueError("Only one call a turn is allowed. Make this one next if need be.")
+    for extension in run.kit.extensions:
+        if why := extension.refusal(state, tool):
+            raise ValueError(why)
+    if unparsed == CUT_OFF:
+        raise ValueError("The reply hit the output limit in this call. Make it again, shorter.")
+    if unparsed is not None:
+        # No text at all could be the start of any arguments, so a write must take none.
+        harmless = tool.read_only or not tool.has_parameters
+        if not (harmless and unparsed.strip() in ("", "null")):
+            raise ValueError("The arguments were cut off, or are not a valid JSON object.")
+    return Job(progress, tool)
+
+
+def _is_done_already(run: Run, job: Job) -> bool:
+    """It is the last write over again, or part of the last turn's writes over again."""
+    state, latest = run.state, run.state.writes.latest
+    if job.tool.effect != "write" or state.spent.steps <= state.writes.latest_step:
+        return False
+    if job.signature not in latest or job.signature == latest[-1]:
+        return job.signature in latest
+    asked_for = set()
+    for progress in state.turn_calls:
+        with contextlib.suppress(KeyError, ValueError):
+            asked_for.add(Job(progress, run.kit.tools[progress.call.name]).signature)
+    return asked_for.issuperset(latest)
 
 
 async def _needs_approval(run: Run, job: Job) -> str | None:
-    tool = job.tool
+    tool, writes = job.tool, run.state.writes
     if tool.effect in ("write", "repeatable"):
-        repeats = run.state.repeats
-        if job.signature in repeats.unsettled or job.signature in repeats.delegated:
+        if job.signature in writes.unsettled or job.signature in writes.delegated:
             return "The same call was made before, and may already have taken effect."
         if run.state.conversation.untrusted:
             return "The conversation holds text from outsiders, which may have steered the model."
@@ -103,7 +117,7 @@ async def _needs_approval(run: Run, job: Job) -> str | None:
             return "Every call that can change something needs approval."
     rule = tool.requires_approval
     try:
-        if await resolved(rule(dict(job.arguments), run.context)) if callable(rule) else rule:
+        if await resolved(rule(job.fresh_arguments(), run.context)) if callable(rule) else rule:
             return f"{tool.name} needs approval."
     except Exception as error:
         log.exception("The approval rule of %s failed.", tool.name)
@@ -111,14 +125,16 @@ async def _needs_approval(run: Run, job: Job) -> str | None:
     return None
 
 
-def _arguments(progress: Progress, tool: Tool) -> dict[str, Any]:
-    unparsed = progress.call.unparsed
-    if unparsed == CUT_OFF:
-        raise ValueError("The reply hit the output limit in this call, so keep it shorter.")
-    # No text at all could be the start of any arguments, unless the tool takes none.
-    if unparsed is not None and (unparsed.strip() not in ("", "null") or tool.has_parameters):
-        raise ValueError("The arguments were cut off, or are not a valid JSON object.")
-    return tool.validate(progress.call.arguments)
+def ask_about_interrupted_writes(run: Run) -> None:
+    for progress in run.state.open_calls.values():
+        tool = run.kit.tools.get(progress.call.name)
+        if progress.in_flight and not (progress.waiting or _safe_to_repeat(progress, tool)):
+            run.record(in_doubt(run, progress, UNKNOWN))
+
+
+def in_doubt(run: Run, progress: Progress, why: str) -> Asked:
+    tool = run.kit.tools.get(progress.call.name)
+    return run.state.question(progress, "in_doubt", why, tool.definition if tool else "")
 
 
 def _safe_to_repeat(progress: Progress, tool: Tool | None) -> bool:
@@ -146,4 +162,9 @@ def close(progress: Progress, why: str, *, untrusted: bool = False) -> CallFinis
 def as_result_of(child: State, result: CallFinished) -> CallFinished:
     """Distrust, and the writes not to repeat, come back with a sub-agent's result."""
     untrusted = result.untrusted or child.conversation.untrusted
-    return result.replace(untrusted=untrusted, unsettled=child.repeats.handed_on())
+    return result.replace(untrusted=untrusted, writes=_writes_of(child))
+
+
+def _writes_of(child: State) -> tuple[str, ...]:
+    cut_off = (p.started for p in child.open_calls.values() if p.in_doubt)
+    return tuple(sorted(child.writes.made.union(each.signature for each in cut_off if each)))

@@ -7,12 +7,13 @@ from typing import Any
 
 import msgspec
 
-from plainloop.conversation import SUMMARY_HEADING, UNTRUSTED_HEADING, safe_name
+from plainloop.conversation import UNTRUSTED_HEADING, safe_name
 from plainloop.errors import SetupError
 from plainloop.kit import Kit
 from plainloop.messages import Call, Json, Media, Message
 from plainloop.replies import parsed, with_distinct_ids
 from plainloop.text import encodable
+from plainloop.tools.tool import Tool
 
 Content = str | Sequence[str | Media | PathLike[str] | Mapping[str, Any]]
 
@@ -95,9 +96,16 @@ def _call(item: Mapping[str, Any]) -> Call:
 def holds_untrusted(history: Sequence[Message], kit: Kit) -> bool:
     """The result of a tool that this agent does not know could have come from anywhere."""
     tools = (kit.tools.get(kit.own_name(c.name)) for message in history for c in message.calls)
-    return any(tool is None or tool.untrusted for tool in tools) or any(
-        message.text.startswith(SUMMARY_HEADING + UNTRUSTED_HEADING) for message in history
-    )
+    marked = any(UNTRUSTED_HEADING in message.text[:200] for message in history)
+    return marked or any(map(_may_bring_untrusted, tools))
+
+
+def _may_bring_untrusted(tool: Tool | None) -> bool:
+    if member := getattr(tool, "agent", None):
+        kit = member.fixed_kit
+        if kit is None or any(map(_may_bring_untrusted, kit.tools.values())):
+            return True
+    return tool is None or tool.untrusted
 
 
 def as_openai(message: Message) -> Json:

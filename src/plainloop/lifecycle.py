@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -19,6 +20,8 @@ log = logging.getLogger("plainloop")
 
 CANCEL_POLL_SECONDS = 0.25
 CLAIM_GRACE_SECONDS = 0.1  # for a stream that was just abandoned to let go
+
+_driving = contextvars.ContextVar("plainloop_run", default="")
 
 CANCELLED = Ended("escalated", "cancelled", "It was cancelled.")
 SUPERSEDED = Ended("escalated", "superseded", "A later message on its thread took its place.")
@@ -113,11 +116,14 @@ async def cancel(parts: Parts, run_id: str) -> State:
         raise unknown_run(run_id)
     if records[0].parent:
         raise SetupError(f"Run {run_id} is a sub-agent's: cancel {records[0].parent} instead.")
+    if _driving.get() == run_id:  # from its own tool or watcher, which it would wait for
+        await parts.journal.ask_to_cancel(run_id)
+        return await load(parts.journal, run_id)
     for _ in range(20):  # again and again, since a change of holder clears the word
         await parts.journal.ask_to_cancel(run_id)
         with contextlib.suppress(RunBusy):
             async with claimed(parts.journal, run_id, 2 * CANCEL_POLL_SECONDS) as state:
-                if not state.ended or state.ended.outcome == "pending":
+                if not state.ended or state.waits():
                     await end_from_outside(state, parts, CANCELLED)
                 return state
     raise RunBusy(f"The process that has run {run_id} does not respond: stop that process.")
@@ -128,6 +134,7 @@ async def drive(run: Run, think: Callable[[Run], Awaitable[None]]) -> Stop | Non
     state, outcome = run.state, None
     deadline = asyncio.timeout(state.budget.max_seconds - run.seconds)
     watcher, stop = _CancelWatcher(run, deadline), None
+    outer = _driving.set(state.id)
     try:
         async with deadline:
             for extension in run.kit.extensions:
@@ -153,6 +160,8 @@ async def drive(run: Run, think: Callable[[Run], Awaitable[None]]) -> Stop | Non
         raise
     finally:
         watcher.stop()
+        _driving.reset(outer)
+    gate.ask_about_interrupted_writes(run)
     await end(run, Ended(outcome) if outcome else stopped_by(stop))
     return stop
 

@@ -55,7 +55,7 @@ async def loop(run: Run, think: Callable[[Run], Awaitable[None]]) -> Outcome:
 
         # Going in circles: one nudge, then a turn that may only answer, then stop.
         if state.repeats.stalled_turns > state.repeats.warnings:
-            if state.repeats.warnings == 2:
+            if state.repeats.answer_only:
                 raise Stop("It kept making the same calls, with the same results.", "repeating")
             run.record(ANSWER_NOW if state.repeats.warnings else NUDGE)
 

@@ -105,6 +105,6 @@ class Planning(Extension):
 
     def objection(self, state: State) -> Noted | None:
         plan = state.plan
-        if plan and plan.steps[-1].status == "to do" and state.repeats.warnings < 2:
+        if plan and plan.steps[-1].status == "to do" and not state.repeats.answer_only:
             return Noted("unfinished", f"The plan is not finished. {_next(plan)} Then finish_step.")
         return None

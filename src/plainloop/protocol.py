@@ -1,7 +1,7 @@
 """The model seam. Anything with the two methods of `ChatModel` can drive an agent."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import msgspec
 
@@ -17,7 +17,6 @@ from plainloop.messages import (
     Value,
 )
 
-T = TypeVar("T")
 OnText = Callable[[str], None]
 
 
@@ -33,12 +32,6 @@ class Request(Value, frozen=True):
     output_schema: Json | None = None  # what the answer must match; `instructions` says so too
     # A model's scratch space. It is the same dict for as long as the prompt only grows.
     cache: dict[Hashable, Any] = msgspec.field(default_factory=dict)
-
-    def encoded(self, key: Hashable, encode: Callable[[Message], T]) -> list[T]:
-        """`encode` of each message, computed once per message and not once per step."""
-        done: list[T] = self.cache.setdefault(key, [])
-        done.extend(map(encode, self.messages[len(done) :]))
-        return done
 
 
 class Reply(Value, frozen=True):

@@ -54,6 +54,10 @@ def objection(state: State, kit: Kit) -> Noted | None:
         return Noted("empty", "Your reply was empty. Call a tool, or give your answer.")
     if reply.finish == "length":
         return Noted("cut_off", "Your reply was cut off. Continue exactly where it stopped.")
+    if reply.text.rstrip().endswith("</tool_call>"):
+        return Noted(
+            "invalid", "Your call did not run. Make it as a tool call, with no other text."
+        )
     for extension in kit.extensions:
         if noted := extension.objection(state):
             return noted

@@ -7,10 +7,11 @@ from typing import Any, Literal
 import msgspec
 
 from plainloop import summary
+from plainloop.conversation import UNTRUSTED_HEADING
 from plainloop.errors import Reason
 from plainloop.events import Ended, Outcome, Question
 from plainloop.history import as_openai
-from plainloop.messages import Json, Usage, Value
+from plainloop.messages import Json, Message, Usage, Value
 from plainloop.output import Output
 from plainloop.state import Progress, State
 from plainloop.text import spell_call
@@ -100,6 +101,8 @@ class Result:
         """The conversation in OpenAI's format, fit to pass back as `history`."""
         state = self._state
         given = [message for message in state.started.history if message.role == "system"]
+        warning = Message("system", UNTRUSTED_HEADING, "history")
+        given += [warning] if state.conversation.untrusted and warning not in given else []
         closing = [
             progress.as_message()
             for progress in state.turn_calls

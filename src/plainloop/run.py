@@ -86,6 +86,15 @@ class Run:
             for event in events if self.parts.feed or self.parts.watchers else ():
                 await self._announce(event)
 
+    async def last_look(self) -> None:
+        """Before a write: a reader may yet walk away, or someone may have asked to cancel."""
+        if self.parts.feed or self.parts.watchers:
+            await self.commit()
+        if self.parts.feed:
+            await self.parts.feed.drained()
+        if await self.parts.journal.asked_to_cancel([self, *self.above][-1].state.id):
+            raise Stop("It was cancelled.", "cancelled")
+
     async def screen(self, event: Screened) -> Screened:
         """What the guard makes of an event. A guard that fails stops the run."""
         return await screen(self.parts, event)
@@ -135,7 +144,7 @@ class Run:
         for on_event in self.parts.watchers:
             try:
                 await resolved(on_event(event))
-            except Exception:
+            except (Exception, SystemExit):
                 log.exception("on_event failed. The run goes on.")
 
     def _listing(self) -> RunRecord:
@@ -174,7 +183,7 @@ async def screen(parts: Parts, event: Screened) -> Screened:
             event = msgspec.json.decode(msgspec.json.encode(passed), type=type(event))
     except Stop:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         log.exception("The guard failed, so the run stops.")
         raise Stop(f"The guard failed with {describe(error)}") from error
     return event

@@ -173,7 +173,7 @@ def _following(before: State, started: Started) -> Started:
         since=min((entry.turn for entry in conversation.entries), default=started.turn),
         position=conversation.position,
         untrusted=conversation.untrusted,
-        unsettled=before.repeats.handed_on(with_successes=not finished),
+        unsettled=before.writes.handed_on(with_successes=not finished),
         last_model=conversation.model,
         window=conversation.window,
         scale=conversation.scale,

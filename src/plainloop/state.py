@@ -34,6 +34,7 @@ from plainloop.events import (
 from plainloop.messages import Call, Message, Usage, Value
 from plainloop.repeats import Repeats
 from plainloop.text import shorten, spell_call
+from plainloop.writes import Writes
 
 UNKNOWN = "The call was started, but its outcome is unknown: it may or may not have taken effect."
 
@@ -125,7 +126,8 @@ class State:
         self.turn_calls: list[Progress] = []  # those of the latest reply
         self.open_calls: dict[str, Progress] = {}  # those of them with no result yet
         self.questions: dict[str, Progress] = {}  # by the id of each Asked
-        self.repeats = Repeats(started.unsettled)
+        self.repeats = Repeats()
+        self.writes = Writes(started.unsettled)
         self.delegated = Spent()  # by the sub-agents that have finished
 
         self.recalled = self.remembered = False
@@ -262,7 +264,7 @@ class State:
             conversation.add(message)
         if event.calls:
             self._open(event.calls)
-            self.answer, self.corrections = "", 0
+            self.corrections = 0
         else:
             # Asked to go on with an answer that was cut off, a model may start it again instead.
             self.answer += event.text.removeprefix(self.answer) if event.text.strip() else ""
@@ -312,12 +314,13 @@ class State:
         progress.finished, progress.in_flight = event, False
         self.conversation.untrusted |= event.untrusted
         self.conversation.results[event.call_id] = event.digest or event.text
-        self.repeats.call_finished(progress.call, progress.started, event, self.spent.steps)
+        self.repeats.call_finished(progress.call, event)
+        self.writes.call_finished(progress.started, event, self.spent.steps)
         if progress.child:
             self.adopt(progress, progress.child)
         if self.routed and not self.open_calls:  # a flow has no model to show results to
             for (node, stage), done in zip(self.routed.stages, self.turn_calls, strict=True):
-                if stage == "do" and done.finished:
+                if done.finished and (stage == "do" or (stage == "fill" and not done.finished.ok)):
                     self.node_results.pop(node, None)
                     self.node_results[node] = done.finished
         elif not self.open_calls:
@@ -348,7 +351,7 @@ class State:
         self.ended = event
         if event.reason == "cancelled":  # so that a late approval cannot restart the run
             for progress in self.open_calls.values():
-                if progress.waiting:
+                if progress.waiting and progress.waiting.kind == "approval":
                     progress.asked = None
 
 

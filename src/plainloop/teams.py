@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from plainloop import gate, lifecycle, resuming, starting, summary, wiring
 from plainloop.budget import with_limits
 from plainloop.conversation import Conversation
-from plainloop.errors import SetupError, Stop
+from plainloop.errors import Reason, SetupError, Stop
 from plainloop.events import Budget, CallFinished, CallStarted, Goal, Started
 from plainloop.messages import Message
 from plainloop.redaction import describe
@@ -31,7 +31,7 @@ def _takes(
 
 
 class Delegate(ManagedTool):
-    passes_on_failure = False  # a director hears of it and decides what to do
+    passes_on: tuple[Reason, ...] = ("guard", "cancelled")  # any other is a failed result
 
     def __init__(self, agent: "Agent") -> None:
         about = agent.description or f"Hand a task to the {agent.name} agent."
@@ -77,10 +77,10 @@ class Delegate(ManagedTool):
 
         child = progress.child
         assert child and child.ended
-        if child.ended.outcome == "pending":
-            return
         if stop and self._must_stop_too(child, stop):
             raise stop
+        if child.waits():
+            return
         result = CallFinished(call.id, self.name, child.answer, untrusted=self.untrusted)
         if child.ended.outcome != "done":
             result = result.replace(
@@ -103,7 +103,7 @@ class Delegate(ManagedTool):
             history=history,
             parent=above.id,
             untrusted=above.conversation.untrusted,
-            unsettled=above.repeats.handed_on(),
+            unsettled=above.writes.handed_on(),
         )
         screened = await starting.screen_goal(parts, goal)
         child = starting.begin(started, screened, parts, Conversation())
@@ -120,18 +120,12 @@ class Delegate(ManagedTool):
             if lifecycle.is_final(state):
                 return None
             child = Run(state, parts)
-            await resuming.reopen(
-                child, self.budget.replace(needs_price=state.budget.needs_price), []
-            )
+            # No one can raise a sub-agent's own time limit, so it starts afresh.
+            budget = state.budget.replace(max_seconds=state.seconds + self.budget.max_seconds)
+            await resuming.reopen(child, budget, [])
             return await lifecycle.drive(child, self.agent.think)
 
     def _must_stop_too(self, child: State, stop: Stop) -> bool:
         """Then the call stays open, and the sub-agent goes on in place when the run resumes."""
         shared_ceiling = stop.run_id not in (None, child.id)
-        doubt = any(progress.in_doubt for *_, progress in child.walk(open_only=True))
-        return (
-            self.passes_on_failure
-            or shared_ceiling
-            or doubt
-            or stop.reason in ("guard", "cancelled")
-        )
+        return shared_ceiling or stop.reason in self.passes_on

@@ -108,7 +108,9 @@ class _Portal:
 
     def _serve(self) -> None:
         _inner.of = self
-        self.loop.run_forever()
+        while True:  # asyncio lets these two out of a task, but others still need the loop
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                self.loop.run_forever()
 
 
 def _portal_loop() -> asyncio.AbstractEventLoop:

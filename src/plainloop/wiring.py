@@ -37,7 +37,7 @@ async def for_child(agent: "Agent", run_id: str, parent: Run) -> Parts:
     return above._replace(
         context=context,
         kit=await agent.kit(context),
-        model=agent.model or above.model,
+        model=agent.own_model or above.model or agent.model,
         guards=_listed(agent.guard, above.guards) + above.guards,
         watchers=_listed(agent.on_event, above.watchers) + above.watchers,
         approve_writes=agent.approve_writes or above.approve_writes,
@@ -70,7 +70,7 @@ async def _check(
     budget: Budget,
     effects: Effects,
 ) -> None:
-    model = agent.model
+    model = agent.own_model if inherited else agent.model
     if not (model or inherited) and agent.needs_model:
         raise SetupError('No model is chosen: pass Agent("local"), or set PLAINLOOP_MODEL.')
     while model:

@@ -17,6 +17,7 @@ Exit status: 0 done, 1 failed or escalated, 2 wrong usage, 3 pending."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    sys.stdin = sys.stdin or io.StringIO()  # a service may start us without one
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a GBK console cannot show every character
             stream.reconfigure(errors="backslashreplace")
@@ -28,6 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for module in (running, records, memory, evals, serving, fleet, new):
         module.add_commands(commands)
     given = list(sys.argv[1:] if argv is None else argv)
+    if len(given) > 2 and given[0] == "--store":
+        given = [given[2], *given[3:], *given[:2]]
     # A command's own parser lets options stand between its arguments.
     if given and given[0] in commands.choices:
         args = commands.choices[given[0]].parse_intermixed_args(given[1:])

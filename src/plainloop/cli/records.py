@@ -5,14 +5,12 @@ import itertools
 import re
 from datetime import datetime, timedelta
 
-from plainloop import context
 from plainloop.agent import Agent
 from plainloop.cli.options import Commands, add_command
 from plainloop.cli.terminal import lines_for, out, out_json
 from plainloop.errors import SetupError
 from plainloop.events import Asked, Event, Replied
 from plainloop.lifecycle import unknown_run
-from plainloop.models import prompted
 from plainloop.text import one_line
 from plainloop.threads import block_on
 from plainloop.trace import requests_of
@@ -33,7 +31,7 @@ def add_commands(commands: Commands) -> None:
 
     add = add_command(commands, delete).add_argument
     add("runs", metavar="RUN", nargs="*")
-    add("--user", help="all of this user's runs")
+    add("--user", help="all of this user's runs and facts")
     add("--older-than", type=_age, metavar="AGE", help="such as 30d, 12h or 4w")
 
 
@@ -93,9 +91,7 @@ def _show_context(agent: Agent, args: argparse.Namespace) -> int:
     for sent in block_on(requests_of(agent.journal, args.run)):
         steps = sent.step
         if sent.step == args.context and not sent.intent.aside:  # the last attempt is the one
-            request, conversation = sent.request(), sent.conversation
-            request = prompted.rewrite(request) if conversation.model.prompted else request
-            pieces = context.pieces(conversation, request)
+            pieces = sent.pieces()
     if pieces is None:
         raise SetupError(f"Run {args.run} has no step {args.context}: choose from 1 to {steps}.")
     if args.json:
@@ -113,7 +109,9 @@ def delete(args: argparse.Namespace) -> int:
     filters = {name: value for name, value in given.items() if value is not None}
     if not (args.runs or filters):
         raise SetupError("Say which runs to delete: RUN..., --user or --older-than.")
-    with Agent(store=args.store) as agent:
+    from plainloop.memory import Memory
+
+    with Agent(store=args.store, memory=Memory(args.store)) as agent:
         for run_id in args.runs:
             if not agent.runs(id=run_id):
                 raise unknown_run(run_id)

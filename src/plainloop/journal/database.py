@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from plainloop.errors import StoreError
+from plainloop.journal import locks
 from plainloop.journal.schema import MIGRATIONS
 
 T = TypeVar("T")
@@ -26,8 +27,9 @@ _opening = threading.Lock()
 
 class Database:
     def __init__(self, path: str) -> None:
-        self.file = None if path == ":memory:" else Path(os.path.abspath(os.path.expanduser(path)))
+        self.file = None if path == ":memory:" else Path(os.path.realpath(os.path.expanduser(path)))
         self._connection: sqlite3.Connection | None = None
+        self._log = 0  # the identity of the write-ahead log
         self._lock = threading.Lock()
         _databases.add(self)
 
@@ -86,10 +88,19 @@ class Database:
 
     def _close(self) -> None:
         if self._connection and self.file:  # an in-memory store would lose its runs
-            self._connection.close()
+            locks.close_and_unmark(self.file, self._connection.close)
             self._connection = None
 
+    def check_log(self) -> None:
+        """Refuse a write's intent if it would go to a log that is no longer the store's."""
+        log = Path(f"{self.file}-wal")
+        if self._log and not (log.exists() and log.stat().st_ino == self._log):
+            raise StoreError(
+                f"{log} was removed while in use: let no tool touch the store's files."
+            )
+
     def __del__(self) -> None:
+        self._close()
         if self._connection:
             self._connection.close()
 
@@ -108,6 +119,9 @@ class Database:
             connection.executescript("PRAGMA synchronous = NORMAL; PRAGMA fullfsync = ON")
             if outdated:
                 self._migrate(connection)
+            if self.file and self._format(connection):  # reading has opened the log
+                self._log = os.stat(f"{self.file}-wal").st_ino
+                locks.mark_in_use(self.file)
         except BaseException:
             connection.close()
             raise

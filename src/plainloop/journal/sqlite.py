@@ -59,6 +59,8 @@ class SQLiteJournal:
             if not (record or setup or durable):  # the usual step: one statement, atomic by itself
                 db.execute(_INSERT_COMMIT, ((self._held[run_id] << 32) + seq, body, None))
                 return
+            if durable:
+                self.database.check_log()
             with transaction(db, durable=durable):
                 number = self._list(db, record, seq) if record else self._held[run_id]
                 db.execute(_INSERT_COMMIT, ((number << 32) + seq, body, setup and setup[0]))

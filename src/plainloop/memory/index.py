@@ -57,6 +57,11 @@ class Index:
             self._words.remove(number, row.text)
             self._vectors[row.embedder].remove(fact_id)
 
+    def newest_keys(self, count: int) -> list[str]:
+        with self._lock:
+            keys = (row.key for row in reversed(self._rows.values()) if row.key)
+            return list(itertools.islice(keys, count))
+
     def not_embedded_by(self, embedder: str) -> list[Row]:
         with self._lock:
             others = [vectors for name, vectors in self._vectors.items() if name != embedder]

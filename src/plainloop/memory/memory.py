@@ -108,6 +108,10 @@ class Memory:
         newest = await in_thread(sorted, rows, key=lambda row: -row.created)
         return await in_thread(lambda: [row.fact() for row in newest[:limit]])
 
+    async def akeys(self, *, user: str | None = None) -> list[str]:
+        """The keys of the user's 40 newest facts that have one."""
+        return await in_thread((await self._index(_name("user", user))).newest_keys, 40)
+
     async def ausers(self) -> list[str]:
         """The named users who have facts."""
         return await self._store.users(2**31 - 1)
@@ -127,6 +131,7 @@ class Memory:
     relevant = blocking(arelevant)
     forget = blocking(aforget)
     facts = blocking(afacts)
+    keys = blocking(akeys)
     users = blocking(ausers)
     has_users = blocking(ahas_users)
     close = blocking(aclose)

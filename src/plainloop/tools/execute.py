@@ -1,14 +1,11 @@
 """Running calls that have passed the gate: the intent on record first, then the outcome."""
 
 import asyncio
-import hashlib
-import json
 import logging
 import random
+import re
 import time
 import traceback
-from decimal import Decimal
-from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -18,10 +15,10 @@ from plainloop.errors import Stop, ToolError, Transient
 from plainloop.events import CallFinished, CallRetrying, CallStarted
 from plainloop.redaction import describe, redact
 from plainloop.run import Run
-from plainloop.state import Progress
 from plainloop.text import head, measure
 from plainloop.threads import in_thread, resolved
 from plainloop.tools.builtin import ManagedTool
+from plainloop.tools.job import Job, short_hash
 from plainloop.tools.render import render
 from plainloop.tools.tool import Context, TimedOut, Tool
 
@@ -29,35 +26,11 @@ log = logging.getLogger("plainloop")
 
 MAX_PARALLEL = 32
 MAX_ERROR_TOKENS = 300
-
-
-class Job:
-    """A call with its tool and its validated arguments."""
-
-    def __init__(self, progress: Progress, tool: Tool, arguments: dict[str, Any]) -> None:
-        self.progress, self.call, self.tool, self.arguments = (
-            progress,
-            progress.call,
-            tool,
-            arguments,
-        )
-
-    @cached_property
-    def signature(self) -> str:
-        """The same for the same call, whether it says 149, 149.0 or "149", or spells a default."""
-        properties, given = self.tool.schema["properties"], {}
-        for name, raw in self.call.arguments.items():
-            value = self.arguments[name]
-            value = float(value) if isinstance(value, Decimal) else value
-            value = value if isinstance(value, str | int | float) else raw
-            schema = properties.get(name)
-            if value != (schema.get("default") if isinstance(schema, dict) else None):
-                given[name] = value
-        plain = json.loads(json.dumps(given), parse_float=_whole_if_it_is)
-        return _digest(json.dumps([self.tool.name, plain], sort_keys=True))
-
-    def result(self, text: str, status: Any = "ok", **more: Any) -> CallFinished:
-        return CallFinished(self.call.id, self.tool.name, text, status, **more)
+# How HTTP and database libraries name the failures that can come after a request has gone out.
+_BROKE_OFF = re.compile(
+    "Time(d)?[Oo]ut|Connection(Reset|Aborted|Closed|Lost|DoesNotExist)|BrokenPipe|Disconnect"
+    "|ProtocolError|(Read|Write|Payload|ClientOS)Error|IncompleteRead|EOFError"
+)
 
 
 async def execute(run: Run, jobs: list[Job]) -> None:
@@ -83,22 +56,18 @@ async def _perform(run: Run, job: Job) -> None:
         return
     writes, start = not tool.read_only, time.perf_counter()
     for attempt in range(tool.retries + 1):
-        if (
-            writes and run.parts.feed
-        ):  # a reader who walks away before this point prevents the write
-            await run.commit()
-            await run.parts.feed.drained()
+        if writes:
+            await run.last_look()
+        if attempt:
+            job.arguments = job.fresh_arguments()
         run.record(CallStarted(call.id, tool.name, tool.effect, job.signature if writes else ""))
         await run.commit(durable=writes)
 
         value, error = await _attempt(run, job)
         timed_out = isinstance(error, TimedOut)
-        again = error and (
-            _is_transient(error, tool) or (timed_out and tool.effect == "repeatable")
-        )
-        if not again or attempt == tool.retries:
+        again = timed_out and tool.effect == "repeatable"
+        if not (error and (again or _is_transient(error, tool))) or attempt == tool.retries:
             break
-        assert error
         run.record(CallRetrying(call.id, type(error).__name__, unknown=timed_out))
         await run.commit()
         await asyncio.sleep(min(0.25 * 2**attempt, 8) * random.uniform(0.75, 1))
@@ -118,7 +87,7 @@ async def _perform(run: Run, job: Job) -> None:
 
 async def _attempt(run: Run, job: Job) -> tuple[Any, BaseException | None]:
     def context() -> Context:
-        key = _digest(f"{run.state.id}/{job.call.id}")
+        key = short_hash(f"{run.state.id}/{job.call.id}")
         return msgspec.structs.replace(run.context, idempotency_key=key)
 
     try:
@@ -164,16 +133,21 @@ def _failure(job: Job, error: BaseException) -> CallFinished:
     text = head(text, MAX_ERROR_TOKENS)
     if _is_transient(error, job.tool):
         text += f"\nIt was tried {job.tool.retries + 1} times, so do not try again now."
-    # A request that timed out, or whose connection broke, may have arrived all the same.
-    kinds = " ".join(kind.__name__ for kind in type(error).__mro__)
-    broke = any(
-        word in kinds for word in ("Timeout", "ConnectionReset", "Disconnected", "ReadError")
-    )
-    unsure = not job.tool.read_only and (broke or job.progress.maybe_applied)
+    unsure = not job.tool.read_only and (_may_have_arrived(error) or job.progress.maybe_applied)
     if unsure:
         text += "\nIt may have taken effect all the same."
     trace = "" if own_words else redact("".join(traceback.format_exception(error)))[-20_000:]
     return job.result(text, "failed", maybe_applied=unsure, traceback=trace)
+
+
+def _may_have_arrived(error: BaseException | None) -> bool:
+    for _ in range(10):  # libraries wrap the errors of those beneath them
+        if error is None or isinstance(error, Transient):
+            break
+        if any(_BROKE_OFF.search(kind.__name__) for kind in type(error).__mro__):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 async def finish(run: Run, result: CallFinished) -> None:
@@ -204,12 +178,3 @@ async def _screened(run: Run, result: CallFinished) -> CallFinished:
         untrusted=result.untrusted or passed.untrusted,
         traceback=passed.traceback if passed.text == result.text else "",  # it repeats the text
     )
-
-
-def _whole_if_it_is(text: str) -> float:
-    number = float(text)
-    return int(number) if number.is_integer() else number
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:32]

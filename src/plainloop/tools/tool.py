@@ -2,10 +2,10 @@
 
 import asyncio
 import copy
+import functools
 import hashlib
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
-from functools import cached_property
 from types import CodeType
 from typing import Any, Protocol, Self, TypedDict, Unpack, overload, runtime_checkable
 
@@ -108,12 +108,15 @@ class Tool:
     def effect(self) -> Effect:
         return "read" if self.read_only else "repeatable" if self.repeatable else "write"
 
-    @cached_property
+    @functools.cached_property
     def definition(self) -> str:
         """A digest of what an approval is for: the interface, the marks and the tool's own code."""
         inner = signature.innermost(self.fn)
         parts = [self.name, self.description, self.schema, self.effect, self.untrusted]
         parts.append(_spell_code(getattr(inner, "__code__", None)))
+        if isinstance(self.fn, functools.partial):  # a bound account or limit is behaviour too
+            bound = [*self.fn.args, *self.fn.keywords.values()]
+            parts.append([repr(each) for each in bound if isinstance(each, str | int | float)])
         return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:16]
 
     def validate(self, arguments: Json) -> dict[str, Any]:
@@ -157,7 +160,7 @@ class Tool:
         return changed
 
     # Read on first use and not when decorating, so that a type may be defined further down.
-    @cached_property
+    @functools.cached_property
     def _interface(self) -> tuple[str, shapes.Shape]:
         if self._schema is None:
             given = [p for p in self._parameters if p.name not in self._context_names]
@@ -165,15 +168,15 @@ class Tool:
             return self._description or description, shape
         return self._description or "", shapes.of_arguments(self.name, self._schema)
 
-    @cached_property
+    @functools.cached_property
     def _parameters(self) -> list[inspect.Parameter]:
         return signature.open_parameters(self.fn)
 
-    @cached_property
+    @functools.cached_property
     def _context_names(self) -> list[str]:
         return [p.name for p in self._parameters if signature.is_context(self.fn, p)]
 
-    @cached_property
+    @functools.cached_property
     def _positional_names(self) -> list[str]:
         return [p.name for p in self._parameters if p.kind is p.POSITIONAL_ONLY]
 
@@ -219,7 +222,7 @@ def tool(
 
 
 def _is_cached(cls: type, name: str) -> bool:
-    return isinstance(getattr(cls, name, None), cached_property)
+    return isinstance(getattr(cls, name, None), functools.cached_property)
 
 
 def _spell_code(value: object) -> str:
