@@ -7,6 +7,7 @@ from plainloop import context, lifecycle
 from plainloop.conversation import Conversation
 from plainloop.events import Event, Requested
 from plainloop.journal import Journal
+from plainloop.models import prompted
 from plainloop.protocol import Request
 from plainloop.state import folding
 
@@ -20,6 +21,12 @@ class Sent(NamedTuple):
 
     def request(self) -> Request:
         return context.build(self.conversation, self.intent)
+
+    def pieces(self) -> list[context.Piece]:
+        """The request as the model got it, piece by piece."""
+        request = self.request()
+        request = prompted.rewrite(request) if self.conversation.model.prompted else request
+        return context.pieces(self.conversation, request)
 
 
 def requests_in(events: Iterable[Event], run_id: str) -> Iterator[Sent]:

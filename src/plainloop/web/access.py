@@ -1,0 +1,97 @@
+"""Who is asking, and what they may see."""
+
+import hmac
+import os
+import secrets
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from plainloop.errors import SetupError
+from plainloop.redaction import conceal
+from plainloop.threads import resolved
+
+
+class Caller(NamedTuple):
+    """Staff see and decide everything. Anyone else may chat, and follow the runs that are theirs.
+
+    A name is recorded with staff's decisions. For anyone else it is the `user` of their runs.
+    """
+
+    name: str | None = None
+    staff: bool = False
+
+
+Login = Callable[[Request], Awaitable[Caller | None] | Caller | None]
+
+
+class Access:
+    def __init__(self, token: str | None, chat_token: str | None, login: Login | None) -> None:
+        self.token = _given(token, "PLAINLOOP_TOKEN")
+        self.chat_token = _given(chat_token, "PLAINLOOP_CHAT_TOKEN")
+        self.generated = not (self.token or login)
+        if self.generated:
+            self.token = secrets.token_urlsafe(24)
+        if self.token and self.token == self.chat_token:
+            raise SetupError("The chat token is the same as the token: choose two secrets.")
+        self._login, self._key = login, (self.token or secrets.token_hex()).encode()
+        # Browsers share cookies between ports, so each token has a cookie of its own name.
+        self.cookie = f"plainloop_{self._sign('name')[:8]}", self._sign("session")
+        conceal(self.token)
+        conceal(self.chat_token)
+
+    async def identify(self, request: Request) -> Caller:
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        bearer = bearer.strip() if scheme.lower() == "bearer" else ""
+        if request.method not in ("GET", "HEAD") and _is_foreign(request, bool(bearer)):
+            raise HTTPException(403, "Pages of other sites may not use this server.")
+        name, session = self.cookie
+        has_cookie = not bearer and _same(request.cookies.get(name, ""), session)
+        if _same(bearer, self.token) or has_cookie or self.came_by_link(request):
+            return Caller(staff=True)
+        if _same(bearer, self.chat_token):
+            return Caller()
+        caller = await resolved(self._login(request)) if self._login else None
+        if not caller:
+            problem = "The token is missing or wrong: send it as `Authorization: Bearer TOKEN`."
+            raise HTTPException(401, problem, {"WWW-Authenticate": "Bearer"})
+        if not (isinstance(caller, Caller) and (caller.staff or caller.name)):
+            raise TypeError("login must return None, Caller(name) or Caller(name, staff=True).")
+        return caller
+
+    def came_by_link(self, request: Request) -> bool:
+        return request.method == "GET" and _same(request.query_params.get("token", ""), self.token)
+
+    def id_for(self, caller: Caller, run_id: str) -> str:
+        """The chat token names no user, so the id that it is given is its proof of ownership."""
+        return run_id if caller.staff or caller.name else f"{run_id}.{self._sign(f'run {run_id}')}"
+
+    def may_see(self, caller: Caller, given_id: str, owner: str | None) -> bool:
+        if caller.staff or caller.name:
+            return caller.staff or caller.name == owner
+        return _same(given_id, self.id_for(caller, given_id.partition(".")[0]))
+
+    def _sign(self, text: str) -> str:
+        return hmac.new(self._key, text.encode(), "sha256").hexdigest()[:32]
+
+
+def _given(token: str | None, variable: str) -> str:
+    token = (token or os.environ.get(variable, "")).strip().removeprefix("\ufeff")
+    if not (token.isascii() and token.isprintable()):
+        raise SetupError(f"{variable} goes into a header, so use only printable ASCII in it.")
+    return token
+
+
+def _same(given: str, secret: str) -> bool:
+    return bool(secret) and hmac.compare_digest(given.encode(errors="replace"), secret.encode())
+
+
+def _is_foreign(request: Request, has_bearer: bool) -> bool:
+    site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin", "")
+    if has_bearer and not origin.startswith("http"):  # a desktop client that is built on a browser
+        return False
+    if site:
+        return site not in ("same-origin", "none")
+    return bool(origin) and origin.partition("://")[2] != request.headers.get("host")

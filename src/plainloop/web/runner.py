@@ -1,0 +1,218 @@
+"""Runs belong to the server, not to a request: a client only ever follows one."""
+
+import asyncio
+import contextlib
+import contextvars
+import copy
+import logging
+import time
+import weakref
+from collections.abc import AsyncGenerator, AsyncIterator, Collection
+from typing import Any
+
+from starlette.exceptions import HTTPException
+
+from plainloop import lifecycle, resuming, wiring
+from plainloop.agent import Agent
+from plainloop.errors import RunBusy, StoreError
+from plainloop.events import Ended, Event, TextDelta
+from plainloop.feed import Feed
+from plainloop.history import Content
+from plainloop.redaction import describe
+
+log = logging.getLogger("plainloop.web")
+
+HEARTBEAT_SECONDS = 15
+SWEEP_SECONDS = 3
+BUSY_SECONDS = 10
+GRACE_SECONDS = 5
+
+Place = tuple[int, int]  # the seq of a stored event, and the number of text deltas since
+Batch = list[tuple[Place, Event]]
+START: Place = (-1, 0)
+
+
+class Live:
+    """What this process has seen of a run, with the text deltas that the journal lacks."""
+
+    def __init__(self, run_id: str = "", *, over: bool = False) -> None:
+        self.run_id, self.over = run_id, over
+        self.events: Batch = []
+        self.changed = asyncio.Event()
+
+    def add(self, event: Event) -> None:
+        seq, deltas = self.events[-1][0] if self.events else START
+        place = (seq, deltas + 1) if isinstance(event, TextDelta) else (event.seq, 0)
+        self.events.append((place, event))
+        self.wake()
+
+    def wake(self) -> None:
+        self.changed.set()
+        self.changed.clear()
+
+
+class Runner:
+    def __init__(self, agent: Agent, max_runs: int, *, workers: bool, sweeps: bool) -> None:
+        self.agent = agent.replace(effects=copy.copy(agent.effects))
+        self.agent.effects.leaving = True  # only a shutdown ever cancels our tasks
+        self.max_runs, self.workers, self.sweeps = max_runs, workers, sweeps
+        self._live: dict[str, Live] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._deciding = weakref.WeakValueDictionary[str, asyncio.Lock]()
+        self._sweeper: asyncio.Task[None] | None = None
+
+    def open(self) -> None:
+        if not self._sweeper or self._sweeper.get_loop().is_closed():
+            self._sweeper = asyncio.create_task(self._sweep(), context=contextvars.Context())
+
+    async def close(self) -> None:
+        """Give runs a moment to end. Those that do not are put back, for the next start."""
+        self.max_runs, allowed = 0, self.max_runs
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=GRACE_SECONDS)
+        tasks = [*self._tasks, *filter(None, [self._sweeper])]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        self.max_runs, self._sweeper = allowed, None
+
+    async def start(self, goal: Content, **options: Any) -> Live:
+        if len(self._tasks) >= self.max_runs:
+            problem = "The server has all the runs that it can take: try again in a moment."
+            raise HTTPException(429, problem, {"Retry-After": "1"})
+        begin = self._submit if self.workers else self.agent.astream
+        return await self._launch(begin(goal, **options))
+
+    async def resume(
+        self, run_id: str, calls: Collection[str], seq: int | None, **options: Any
+    ) -> bool:
+        """Whether anything changed. A repeat changes nothing, even while the run is at work."""
+        give_up = time.monotonic() + BUSY_SECONDS
+        async with self._deciding.setdefault(run_id, asyncio.Lock()):
+            while seq is None or seq == len(await self.agent.aevents(run_id)):
+                try:
+                    return bool((await self._launch(self._take_up(run_id, **options))).events)
+                except RunBusy:
+                    waiting = (await self.agent.aresult(run_id)).pending
+                    if not any(pending.id in calls for pending in waiting):
+                        break
+                    if time.monotonic() > give_up:
+                        raise
+        return False
+
+    async def cancel(self, run_id: str, seq: int | None) -> bool:
+        """Unlike `Agent.cancel`, this also closes an escalation, so that it leaves the inbox."""
+        before = await lifecycle.load(self.agent.journal, run_id)
+        if seq not in (None, before.seq) or lifecycle.is_final(before):
+            return False
+        await self.agent.acancel(run_id)
+        async with lifecycle.claimed(self.agent.journal, run_id, BUSY_SECONDS) as state:
+            if state.ended and state.ended.reason not in (None, "cancelled", "superseded"):
+                idle = wiring.idle(self.agent)
+                await lifecycle.end_from_outside(state, idle, lifecycle.CANCELLED)
+        return state.seq != before.seq
+
+    async def follow(
+        self, run_id: str, after: Place = START, live: Live | None = None
+    ) -> AsyncGenerator[Batch, None]:
+        """Events until the run ends. An empty batch is a heartbeat."""
+        batches = self._batches(run_id, live or self._live.get(run_id) or Live(over=True))
+        coming, sweeper = asyncio.ensure_future(anext(batches, None)), self._sweeper
+        try:
+            while not (sweeper and sweeper.done() and not coming.done()):
+                awaited: list[asyncio.Future[Any]] = [coming, *filter(None, [sweeper])]
+                await asyncio.wait(
+                    awaited, timeout=HEARTBEAT_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                )
+                if not coming.done():
+                    yield []
+                elif (batch := coming.result()) is None:
+                    return
+                else:
+                    yield [(place, event) for place, event in batch if place > after]
+                    coming = asyncio.ensure_future(anext(batches, None))
+            raise HTTPException(503, "The server is stopping. The run goes on when it is back.")
+        finally:
+            coming.cancel()
+
+    async def _batches(self, run_id: str, live: Live) -> AsyncGenerator[Batch, None]:
+        if live.events and (first := live.events[0][1].seq):
+            yield _placed((await self.agent.aevents(run_id))[:first])
+        sent = 0
+        while sent < len(live.events) or not live.over:
+            if batch := live.events[sent:]:
+                sent += len(batch)
+                yield batch
+            else:
+                await live.changed.wait()
+        (seq, _), last = live.events[-1] if live.events else (START, None)
+        if not isinstance(last, Ended):
+            async for events in lifecycle.follow(self.agent.journal, run_id, seq + 1):
+                yield _placed(events)
+
+    async def _launch(self, events: AsyncIterator[Event]) -> Live:
+        """Work in the background. What goes wrong before the first event is raised here."""
+        live = Live()
+        task = asyncio.create_task(self._pump(events, live))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        while not (live.events or live.over):
+            await live.changed.wait()
+        if not live.events:
+            await task
+        return live
+
+    async def _pump(self, events: AsyncIterator[Event], live: Live) -> None:
+        try:
+            async for event in events:
+                if not live.events:
+                    live.run_id, self._live[event.run_id] = event.run_id, live
+                if event.run_id == live.run_id:  # a sub-agent is followed by its own id
+                    live.add(event)
+        except Exception as error:
+            if not live.events:
+                raise
+            log.error("Run %s was interrupted by %s", live.run_id, describe(error))
+        finally:
+            live.over = True
+            live.wake()
+            if self._live.get(live.run_id) is live:
+                del self._live[live.run_id]
+
+    async def _submit(self, goal: Content, **options: Any) -> AsyncIterator[Event]:
+        async for event in self.agent.afollow(await self.agent.asubmit(goal, **options)):
+            yield event
+
+    async def _take_up(self, run_id: str, **options: Any) -> AsyncIterator[Event]:
+        async def work(feed: Feed) -> None:
+            await resuming.take_up(self.agent, run_id, feed, hand_over=self.workers, **options)
+
+        async for batch in Feed().read(work):
+            for event in batch:
+                yield event
+
+    async def _sweep(self) -> None:
+        """Go on with the runs that a restart interrupted. It ends when the server does."""
+        stuck: set[str] = set()
+        while self.sweeps:
+            with contextlib.suppress(StoreError):
+                running = await self.agent.aruns(agent=self.agent.name, outcome="running")
+                for run_id in (record.id for record in reversed(running)):
+                    has_room = len(self._tasks) < self.max_runs
+                    if has_room and run_id not in self._live and run_id not in stuck:
+                        await self._recover(run_id, stuck)
+            await asyncio.sleep(SWEEP_SECONDS)
+        await asyncio.Future()
+
+    async def _recover(self, run_id: str, stuck: set[str]) -> None:
+        try:
+            await self._launch(self._take_up(run_id, only_if_running=True))
+        except (RunBusy, StoreError):
+            pass  # a live process has it, or the next sweep will do
+        except Exception as error:
+            stuck.add(run_id)
+            log.error("Run %s cannot go on. %s", run_id, describe(error))
+
+
+def _placed(events: list[Event]) -> Batch:
+    return [((event.seq, 0), event) for event in events]
