@@ -104,6 +104,8 @@ WRITE = {"read_only": False}
         ("send_refund", "Refund an order.", WRITE, "requires_approval=True"),
         ("tuikuan", "给订单退款。", WRITE, "requires_approval=True"),
         ("send_email", "Send emails.", WRITE | {"requires_approval": lambda a, c: True}, ""),
+        ("add_memo", "Add a line to the user's memo.", WRITE, ""),
+        ("save_note", "Save a note and send it to the customer.", WRITE, "requires_approval=True"),
         ("deleteUser", "Deletes a user.", {}, "take read_only=True off"),
         ("删除订单", "删除一个订单。", {}, "take read_only=True off"),
         ("refund_policy", "Get the refund policy.", {}, ""),

@@ -20,6 +20,7 @@ YAML = """
       arguments: {on: 2027-01-02, id: 007, gift: no}
   answer_contains: 12:30
   rubric:
+  outcome: Done
 """
 FLOOD = "- goal: x\n  facts:\n  - &a0 [x, x]\n" + "".join(
     f"  - &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)

@@ -28,7 +28,7 @@ from plainloop.teams import Delegate
 from plainloop.testing import Line, ScriptedModel
 from plainloop.text import measure, one_line
 from plainloop.threads import blocking
-from plainloop.tools.execute import Job
+from plainloop.tools.job import Job
 from plainloop.tools.tool import Context, Tool
 
 MAX_STEPS = 1000
@@ -168,8 +168,8 @@ async def _ceilings(team: Team, sample: Case) -> list[Check]:
     agent, budget = team[0][0].replace(guard=None), team[0][0].budget
 
     async def run_away(price: tuple[float, float], limits: Limits) -> Result:
-        calls: Iterable[Line] = (Call("work", {"part": n}) for n in itertools.count())
-        tools = [Tool("work", "", None, lambda part: part).marked(read_only=True)]
+        calls: Iterable[Line] = (Call("probe", {"part": n}) for n in itertools.count())
+        tools = [Tool("probe", "", None, lambda part: part).marked(read_only=True)]
         return Result(
             await _probe(agent, sample, tools, ScriptedModel(calls, price=price), **limits)
         )
@@ -222,7 +222,7 @@ def _with_any_key(model: Any) -> Any:
 
 
 def _marks(team: Team) -> Iterator[Check]:
-    ungated, trusted = [], []
+    ungated, trusted, excused = [], [], []
     gated = {member for member, _ in team if member.approve_writes}
     for member, kit in team:
         gated |= set(kit.members) if member in gated else set()
@@ -230,12 +230,14 @@ def _marks(team: Team) -> Iterator[Check]:
             if wording.looks_like_a_write(tool) and not tool.requires_approval:
                 if tool.read_only:
                     ungated.append(f"{tool.name} looks like a write: take read_only=True off it.")
+                elif member not in gated and wording.only_keeps_a_note(tool):
+                    excused.append(f"{tool.name} has none, but only keeps a note.")
                 elif member not in gated:
                     marks = "requires_approval=True, or read_only=True if it changes nothing"
                     ungated.append(f"Mark {tool.name} {marks}.")
             if wording.brings_outside_text(tool) and not tool.untrusted:
                 trusted.append(f"Mark {tool.name} untrusted=True: outsiders write what it returns.")
-    yield _line("tools that look like writes have a gate", ungated)
+    yield _line("tools that look like writes have a gate", ungated, "\n".join(excused))
     yield _line("tools that bring outside text are marked untrusted", trusted)
 
 

@@ -204,6 +204,8 @@ def _fields(given: Any, kind: Any, path: str) -> Any:
         if (name := str(key).strip().lower()) not in known:
             near = difflib.get_close_matches(name, known, 1) or known
             raise _at(f"{path}{key}", f"there is no such field; write {' or '.join(near)}")
+        if name in ("outcome", "reason") and isinstance(value, str):
+            value = value.strip().lower()
         if value is not None or name == "result":
             fields[name] = value
     return fields

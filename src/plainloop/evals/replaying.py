@@ -26,7 +26,7 @@ from plainloop.teams import NO_LIMIT
 from plainloop.testing import ScriptedModel
 from plainloop.text import spell_call
 from plainloop.threads import blocking, resolved
-from plainloop.tools.execute import Job
+from plainloop.tools.job import Job
 from plainloop.tools.render import render
 from plainloop.tools.tool import Context
 

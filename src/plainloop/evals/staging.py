@@ -20,7 +20,8 @@ from plainloop.messages import Call
 from plainloop.run import Run
 from plainloop.state import Progress, State
 from plainloop.teams import Delegate
-from plainloop.tools.execute import Job, finish
+from plainloop.tools.execute import finish
+from plainloop.tools.job import Job
 from plainloop.tools.render import render
 from plainloop.tools.tool import Context, Tool
 

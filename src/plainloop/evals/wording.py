@@ -43,6 +43,8 @@ _WRITES = _words(
     r"|cancel|publish|post|submit|upload|deploy|execute|modify|edit|buy|reply|forward|issue)s?",
     "发送|删除|写入|创建|新建|更新|修改|保存|退款|退还|支付|转账|预订|取消|发布|提交|上传|下单",
 )
+_KEEPS = _words(r"(add|append|save|remember|record)s?", "添加|追加|保存|记")
+_NOTES = _words(r"memos?|notes?|reminders?|preferences?|preferred", "备忘|笔记|便签|偏好|常用")
 _READS = _words(
     r"(get|list|look|lookup|search|find|read|fetch|check|query|count|show|view|return|calculate"
     r"|compute|convert|parse|format|describe|summari[sz]e|classify|estimate)s?",
@@ -58,6 +60,10 @@ _OUTSIDE = _words(
 
 def _spaced(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[_.-]", " ", name)
+
+
+def _opening(tool: Tool) -> str:
+    return re.split(r"\.\s|。|\n\n", tool.description.strip())[0]
 
 
 def lacking(tool: Tool) -> list[str]:
@@ -113,7 +119,7 @@ def lacks_format(tool: Tool, name: str, schema: Json) -> str | None:
 
 
 def looks_like_a_write(tool: Tool) -> bool:
-    name, opening = _spaced(tool.name), tool.description.strip()
+    name, opening = _spaced(tool.name), _opening(tool)
     if tool.read_only:  # the mark is believed, unless both name and description deny it
         named = _WRITES.search(name) and not _READS.search(name)
         return bool(named and (_WRITES.match(opening) or not opening))
@@ -122,8 +128,15 @@ def looks_like_a_write(tool: Tool) -> bool:
     return bool(_WRITES.search(name) or not _READS.match(opening))
 
 
+def only_keeps_a_note(tool: Tool) -> bool:
+    """Such as a memo or a preference, for which an approval would be a nuisance."""
+    name, opening = _spaced(tool.name), _opening(tool)
+    risky = _WRITES.search(_KEEPS.sub("", f"{name} {opening}"))
+    return bool(_KEEPS.search(name) and _NOTES.search(f"{name} {opening}") and not risky)
+
+
 def brings_outside_text(tool: Tool) -> bool:
-    name, opening = _spaced(tool.name), re.split(r"\.\s|。|\n\n", tool.description)[0]
+    name, opening = _spaced(tool.name), _opening(tool)
     if _WRITES.match(name) or (_WRITES.search(opening[:10]) and not _READS.match(opening)):
         return False
     return bool(_OUTSIDE.search(f"{name}. {opening}") or {"url", "urls"} & parameters(tool).keys())
