@@ -2,14 +2,27 @@ import asyncio
 import io
 import itertools
 import json
+import sys
 from pathlib import Path
 
 import pytest
 from provider import Say, call, error
 
-from plainloop import Agent, Flow, Memory, Node, Reply, SetupError, Usage, lifecycle, testing, tool
+from plainloop import (
+    MCP,
+    Agent,
+    Flow,
+    Memory,
+    Node,
+    Reply,
+    SetupError,
+    Usage,
+    lifecycle,
+    testing,
+    tool,
+)
 from plainloop.cli import main
-from plainloop.evals import as_html, evaluate
+from plainloop.evals import as_html, check, evaluate
 from plainloop.evals.cases import case_from
 from plainloop.testing import ScriptedModel
 from plainloop.threads import block_on
@@ -98,6 +111,15 @@ def test_a_team_and_a_flow_cause_no_effect(shop, provider):
     flow = Flow(Node("pay", tool(shop.refund, **GATED)), model=provider.model())
     assert not failures(flow, calls=[{"name": "refund", "result": "Paid"}], answer_contains="Paid")
     assert (shop.refunds, heard) == ([], [])
+
+
+def test_an_mcp_servers_writes_do_not_run(provider):
+    server = MCP([sys.executable, str(Path(__file__).with_name("mcp_server.py"))])
+    provider.say(call("refund", order_id="A"), "Ok")
+    with Agent(provider.model(), tools=[server]) as agent:
+        assert not failures(agent, calls=[{"name": "refund"}])
+        assert check(agent)[0].passed  # its descriptions are not the user's to fix
+    assert not Path("refunds").exists()
 
 
 def test_memory_holds_only_the_cases_facts_and_learns_nothing(shop, provider):

@@ -295,6 +295,35 @@ def test_a_run_that_was_abandoned_midway():
     assert not difference(agent, agent.resume(run_id))
 
 
+def test_a_run_that_crashed_at_any_point():
+    clerk = agent_with([LOOK, REFUND], "Done", name="clerk")
+    agent = agent_with(LOOK, call("clerk", task="Refund A"), "All done", tools=[lookup, clerk])
+    result = agent.run("Refund A")
+    agent.resume(result.id, approve=result.pending)
+    main(["export", result.id, "--to", "whole.jsonl"])
+    whole = json.loads(Path("whole.jsonl").read_text())
+    [(member, events)] = whole["members"].items()
+
+    def until(moment):
+        own, members = (
+            [e for e in each if e["at"] <= moment] for each in (whole["events"], events)
+        )
+        return json.dumps(whole | {"events": own, "members": {member: members}})
+
+    Path("cut.jsonl").write_text("\n".join(until(e["at"]) for e in whole["events"] + events))
+    replayed = replay(agent, "cut.jsonl")
+    assert [each.difference for each in replayed if not each.same] == []
+    assert {each.requests for each in replayed} == set(range(6))
+
+
+def test_a_submitted_run():
+    agent = agent_with(LOOK, "149")
+    run_id = agent.submit("A?")
+    assert replay(agent, run_id)[0].requests == 0
+    assert not difference(agent, agent.resume(run_id))
+    assert replay(agent, run_id)[0].requests == 2
+
+
 @pytest.mark.parametrize("seed", [*range(40), 141, 732, 773, 1075])
 def test_any_run_replays_as_the_same(seed):
     rng = random.Random(seed)

@@ -14,7 +14,7 @@ from plainloop.evals.cases import Case, ListedCall
 from plainloop.evals.purse import Paying, Purse
 from plainloop.evals.recall import scratch_memory
 from plainloop.evals.sandbox import as_returned, forgetful_memory, sandboxed
-from plainloop.events import CallStarted, Event
+from plainloop.events import CallFinished, CallStarted, Event
 from plainloop.journal import open_journal
 from plainloop.messages import Call
 from plainloop.run import Run
@@ -97,13 +97,10 @@ class Stage(Paying):
                 return await really(run, progress, arguments)
             text, is_json, _ = render(listed.error or listed.result)
             run.record(CallStarted(progress.call.id, member.name, "managed"))
-            result = Job(progress, member, arguments).result(
-                text,
-                "failed" if listed.error else "ok",
-                is_json=is_json,
-                untrusted=member.untrusted,
+            result = CallFinished(
+                progress.call.id, member.name, text, "failed" if listed.error else "ok"
             )
-            return await finish(run, result)
+            return await finish(run, result.replace(is_json=is_json, untrusted=member.untrusted))
 
         vars(member)["perform"] = perform
         return member
