@@ -19,8 +19,9 @@ from plainloop.protocol import Request
 MAX_CALLS = 12  # greedy decoding can go round in circles
 
 # Chosen for SmolLM2-1.7B; docs/local-models.md says how.
-MAX_DOUBT = 0.002
-USUAL_PROSE = 0.01
+MAX_DOUBT = 0.005
+USUAL_PROSE = 0.02
+MAX_SURPRISE = 2  # one token that the grammar forced must not condemn a call
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _STRING_OR_NUMBER = re.compile(rf'{_STRING}|(?<=": )(-?\d+(?:\.\d+)?)[,}}]')
@@ -45,7 +46,7 @@ class Draft:
         # A phrase that the model composes, such as a mail's text, is uncertain by nature.
         phrases = [m.span() for m in re.finditer(_STRING, self._text) if len(m[0].split()) > 3]
         surprises = [
-            token.surprise
+            min(token.surprise, MAX_SURPRISE)
             for token, start in zip(self._tokens, self._starts, strict=False)
             if start > len(CALL) and not any(left < start < right for left, right in phrases)
         ]
