@@ -23,6 +23,8 @@ MAX_DOUBT = 0.005
 USUAL_PROSE = 0.02
 MAX_SURPRISE = 2  # one token that the grammar forced must not condemn a call
 
+# Forcing picks its own split into tokens, and the split of "}} is how SmolLM2 ends its list.
+_HEADER = '%llguidance {"no_forcing": true}'
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _STRING_OR_NUMBER = re.compile(rf'{_STRING}|(?<=": )(-?\d+(?:\.\d+)?)[,}}]')
 
@@ -94,15 +96,37 @@ def grammar(tools: Sequence[ToolSpec], *, parallel: bool) -> str:
     ]
     for index, tool in enumerate(tools):
         opening = json.dumps(f'{{"name": "{tool.name}", "arguments": ')
-        closed = {"additionalProperties": False} if "properties" in tool.schema else {}
         rules.append(f'call_{index}: {opening} arguments_{index} "}}"')
-        rules.append(f"arguments_{index}: {_json({'type': 'object'} | closed | tool.schema)}")
-    return "\n".join(["%llguidance {}", *rules])
+        rules += _arguments(f"arguments_{index}", tool.schema)
+    return "\n".join([_HEADER, *rules])
+
+
+def _arguments(rule: str, schema: Json) -> list[str]:
+    """Optional ones may come anywhere: in a fixed order, one that was passed over is lost."""
+    if not schema.get("properties") or schema.get("additionalProperties"):
+        closed = {"additionalProperties": False} if "properties" in schema else {}
+        return [f"{rule}: {_json({'type': 'object'} | closed | schema)}"]
+    shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+    rules: list[str] = []
+    required: list[str] = []
+    optional: list[str] = []
+    for index, (name, value) in enumerate(schema["properties"].items()):
+        key = json.dumps(json.dumps(name, ensure_ascii=False) + ": ", ensure_ascii=False)
+        rules.append(f"{rule}_{index}: {key} {rule}_{index}_value")
+        rules.append(
+            f"{rule}_{index}_value: {_json(shared | (value if isinstance(value, dict) else {}))}"
+        )
+        (required if name in schema.get("required", ()) else optional).append(f"{rule}_{index}")
+    extra, some = f"({' | '.join(optional)})", f"{{0,{len(optional)}}}"
+    before, after = (f'({extra} ", "){some}', f'(", " {extra}){some}') if optional else ("", "")
+    body = before + ' ", " '.join(f" {name} {after}" for name in required)
+    body = body if required else f"({extra} {after})?"
+    return [f'{rule}: "{{" {body} "}}"', *rules]
 
 
 def answer_grammar(schema: Json | None) -> str:
     """JSON in the schema; else any text that does not open like a call."""
-    return "%llguidance {}\nstart: " + (_json(schema) if schema else r"/[^<\[{\s](.|\n)*/")
+    return f"{_HEADER}\nstart: " + (_json(schema) if schema else r"/[^<\[{\s](.|\n)*/")
 
 
 def _json(schema: Json) -> str:
