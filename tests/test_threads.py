@@ -184,3 +184,14 @@ def test_no_write_starts_after_a_run_cancels_itself(shop, provider):
     provider.say(REFUND)
     agent = shop.agent(on_event=lambda e: isinstance(e, Replied) and agent.cancel(e.run_id))
     assert (agent.run("Go").reason, shop.refunds) == ("cancelled", [])
+
+
+def test_a_deleted_run_is_gone_from_its_thread_at_once(provider):
+    provider.say(lambda _: "OK.")
+    agent = Agent(provider.model())
+    first, second = (agent.run(goal, thread="t") for goal in ("A secret", "Two"))
+    Agent().delete(id=first.id)
+    agent.run("Three", thread="t")
+    fourth = agent.run("Four", thread="t")
+    assert said(provider.requests[-1]) == ["Two", "OK.", "Three", "OK.", "Four"]
+    assert (len(second.messages), fourth.messages) == (4, agent.result(fourth.id).messages)

@@ -1,5 +1,6 @@
 """The messages that a model sees, and their size. It outlives a run when runs share a thread."""
 
+import copy
 import re
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -43,6 +44,17 @@ class Conversation:
         self.counted_tokens = 0  # the part of that which the provider has counted too
         self.scale = 1.0  # how far above that the provider's last count was
         self.bound = 0  # the provider's last count, plus every byte added since
+
+    @property
+    def since(self) -> int:
+        """The earliest turn of the thread that the messages still draw on."""
+        return min((entry.turn for entry in self.entries), default=self.turn)
+
+    def copy(self) -> "Conversation":
+        other = copy.copy(self)
+        other.entries, other.messages = self.entries[:], self.messages[:]
+        other.results, self.cache = dict(self.results), {}
+        return other
 
     def add(self, message: Message) -> None:
         size = measure_message(message)

@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-from plainloop import budget, gate, summary
+from plainloop import budget, gate, summary, turns
 from plainloop.errors import RunBusy, SetupError, Stop, StoreError, UnknownRun
 from plainloop.events import Ended, Event, Queued, Resumed, Started
 from plainloop.journal import Journal
@@ -163,6 +163,8 @@ async def drive(run: Run, think: Callable[[Run], Awaitable[None]]) -> Stop | Non
         _driving.reset(outer)
     gate.ask_about_interrupted_writes(run)
     await end(run, Ended(outcome) if outcome else stopped_by(stop))
+    if outcome == "done" and state.started.thread is not None and run.runs_before is not None:
+        turns.keep(state, run.runs_before)
     return stop
 
 

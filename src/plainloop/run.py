@@ -55,6 +55,7 @@ class Run:
         # The requests under way in the whole team. Each event is set when its request settles.
         self.under_way: set[asyncio.Event] = parts.parent.under_way if parts.parent else set()
         self.failures_before_fallback = 0
+        self.runs_before: int | None = None  # in its thread, when it began
         self._epoch = time.time() - time.monotonic()  # so that a change of clock costs no budget
         self._unsaved: list[Event] = []
         self._relist = False

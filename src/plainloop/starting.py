@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Unpack
 
-from plainloop import lifecycle, wiring
+from plainloop import lifecycle, turns, wiring
 from plainloop.budget import Limits, with_limits
 from plainloop.conversation import Conversation
 from plainloop.errors import RunBusy, SetupError, Stop, UnknownRun
@@ -145,23 +145,25 @@ async def _take_turn(started: Started, goal: Goal | Stop, parts: Parts, *, submi
     if any(record.outcome == "running" and record.unstarted for record in earlier):
         raise RunBusy(f"An earlier run of the thread {thread!r} has yet to end.")
 
-    conversation = Conversation()
+    conversation, runs_before = Conversation(), 0
     async with contextlib.AsyncExitStack() as holding:
-        if earlier and not earlier[0].unstarted:
-            before = await holding.enter_async_context(lifecycle.claimed(journal, earlier[0].id, 0))
+        if earlier and not (last := earlier[0]).unstarted:
+            runs_before = await journal.count_earlier(last)
+            before = turns.take(last, runs_before)
+            before = before or await holding.enter_async_context(
+                lifecycle.claimed(journal, last.id, 0)
+            )
             if before.queued or (submitted and before.submitted and not before.ended):
                 raise RunBusy(f"An earlier run of the thread {thread!r} has yet to end.")
             if before.open_calls or not before.ended:
                 quiet = parts._replace(feed=None)
                 await lifecycle.end_from_outside(before, quiet, lifecycle.SUPERSEDED)
             started, conversation = _following(before, started), before.conversation
-        run = begin(
-            started if conversation.entries else started.replace(since=started.turn),
-            goal,
-            parts,
-            conversation,
-        )
+        else:
+            started = started.replace(since=started.turn)
+        run = begin(started, goal, parts, conversation)
         await run.commit()
+    run.runs_before = runs_before + len(earlier)
     return run
 
 
@@ -170,7 +172,7 @@ def _following(before: State, started: Started) -> Started:
     # After a run that did not finish, the same write again is more likely a retry than a wish.
     finished = before.ended is not None and before.ended.outcome == "done"
     return started.replace(
-        since=min((entry.turn for entry in conversation.entries), default=started.turn),
+        since=conversation.since,
         position=conversation.position,
         untrusted=conversation.untrusted,
         unsettled=before.writes.handed_on(with_successes=not finished),

@@ -1,15 +1,30 @@
-"""Reading back what a run sent. No prompt is stored: each is rebuilt by folding the journal."""
+"""Reading a run back: its events in words, and its prompts, which are rebuilt by folding."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from plainloop import context, lifecycle
 from plainloop.conversation import Conversation
-from plainloop.events import Event, Requested
+from plainloop.events import (
+    CallFinished,
+    CallRetrying,
+    Compacted,
+    Decided,
+    Event,
+    Noted,
+    Planned,
+    Recalled,
+    Remembered,
+    Replied,
+    Requested,
+    RequestFailed,
+    Routed,
+)
 from plainloop.journal import Journal
 from plainloop.models import prompted
 from plainloop.protocol import Request
 from plainloop.state import folding
+from plainloop.text import one_line, spell_call
 
 
 class Sent(NamedTuple):
@@ -37,3 +52,30 @@ def requests_in(events: Iterable[Event], run_id: str) -> Iterator[Sent]:
 
 async def requests_of(journal: Journal, run_id: str) -> Iterator[Sent]:
     return requests_in(await lifecycle.read_with_thread(journal, run_id), run_id)
+
+
+def lines_for(event: Event) -> list[str]:
+    """What a person following a run would want to read about an event."""
+    match event:
+        case Planned():
+            return [f"   {one_line(step, 200)}" for step in str(event).splitlines()]
+        case Recalled() | Remembered():
+            verb = type(event).__name__.lower()
+            return [f"   {verb}: {one_line(fact.text, 200)}" for fact in event.facts]
+        case Replied() | Routed():
+            return [f"-> {one_line(spell_call(c.name, c.arguments), 300)}" for c in event.calls]
+        case CallFinished(status="runtime"):
+            return []
+        case CallFinished():
+            return [f"<- {event.name}: {one_line(event.digest or event.text, 200)}"]
+        case CallRetrying():
+            return [f"   {event.error}; trying again"]
+        case RequestFailed():
+            return [f"   {one_line(event.error, 300)}"]
+        case Decided():
+            return [f"   {event.id} {event.verdict}{f' by {event.by}' if event.by else ''}"]
+        case Noted():
+            return [f"   told the model: {one_line(event.text, 200)}"]
+        case Compacted():
+            return ["   made room in the context" + (" with a summary" if event.summary else "")]
+    return []

@@ -50,6 +50,9 @@ def _find(app: str) -> Agent:
     agents = {key: value for key, value in vars(module).items() if isinstance(value, Agent)}
     if name in agents or (not name and "agent" in agents):
         return agents[name or "agent"]
+    if not name:  # the one that the others work for
+        members = [m for each in agents.values() if each.fixed_kit for m in each.fixed_kit.members]
+        agents = {key: each for key, each in agents.items() if each not in members}
     if not agents:
         raise SetupError(f"{app} has no agent: add a line such as agent = Agent(tools=[...]).")
     if name or len(set(agents.values())) > 1:

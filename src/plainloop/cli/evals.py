@@ -109,7 +109,7 @@ def eval_(args: argparse.Namespace) -> int:
         raise SetupError("--review takes a number of runs, 1 or more.")
     for file in filter(None, (save, args.html)):  # better to know before the money is spent
         files.check_writable(file, args.cases)
-    with running._agent(args, default_local=needs_model) as agent, _prints_aside():
+    with running.load_agent(args, default_local=needs_model) as agent, _prints_aside():
         names = ["repeat", "concurrency", "max_cost_cents", "judge", "baseline", "allow_failures"]
         options = {name: getattr(args, name) for name in names}
         options |= {"at_least": dict(args.min), "at_most": dict(args.max)}
@@ -168,7 +168,7 @@ def _review(report: "Report", count: int) -> None:
     with contextlib.suppress(KeyboardInterrupt):  # it ends the review, and the report is kept
         for number, (case, attempt) in enumerate(sample, 1):
             say("\n".join([f"\nReview {number} of {len(sample)}: {case.goal}", *attempt.trace]))
-            line = running._ask("Acceptable? [y] or [n], then any note; [Enter] skips: ")
+            line = running.ask("Acceptable? [y] or [n], then any note; [Enter] skips: ")
             if line is None:
                 break
             word, _, note = line.partition(" ")

@@ -55,16 +55,16 @@ def run(args: argparse.Namespace) -> int:
     """Work on one goal."""
     if args.app is None and args.goal.endswith(".py") and os.path.isfile(args.goal):
         raise SetupError(f'Say what to do, as in: plainloop run {args.goal} "your goal".')
-    with _agent(args, default_local=True) as agent:
+    with load_agent(args, default_local=True) as agent:
         return _finish(agent, args, agent.stream(args.goal, thread=args.thread, **_common(args)))
 
 
 def chat(args: argparse.Namespace) -> int:
     """Talk with an agent, one line a message."""
     thread = args.thread or f"chat-{os.urandom(4).hex()}"
-    with _agent(args, default_local=True) as agent:
+    with load_agent(args, default_local=True) as agent:
         say(f"Thread {thread}. Type /exit to leave.")
-        while (line := _ask("> ")) not in (None, "/exit"):
+        while (line := ask("> ")) not in (None, "/exit"):
             if line:
                 with contextlib.suppress(KeyboardInterrupt):  # it ends the turn, not the chat
                     _finish(agent, args, agent.stream(line, thread=thread, **_common(args)))
@@ -90,7 +90,7 @@ def resume(args: argparse.Namespace) -> int:
 
 
 def _resume(args: argparse.Namespace, **decisions: Any) -> int:
-    with _agent(args, default_local=False) as agent:
+    with load_agent(args, default_local=False) as agent:
         if agent.model is None:
             # A run that began on the embedded model goes on there. A paid one must be named.
             names = [e.model.name for e in agent.events(args.run) if hasattr(e, "model")]
@@ -100,7 +100,7 @@ def _resume(args: argparse.Namespace, **decisions: Any) -> int:
         return _finish(agent, args, events)
 
 
-def _agent(args: argparse.Namespace, *, default_local: bool) -> Agent:
+def load_agent(args: argparse.Namespace, *, default_local: bool) -> Agent:
     args.app = args.app or "plainloop.starter:agent"
     agent = apps.load(args.app, args.store, args.model)
     if agent.model is None and default_local:
@@ -148,13 +148,13 @@ def _decide(result: Result) -> dict[str, Any]:
         doubt = call.kind == "in_doubt"
         say(f"\n{call.why}\n  {call}")
         choices = "[y] run it again, [n] leave it, [d] it was done" if doubt else "[y] yes, [n] no"
-        answer = (_ask(f"Run this call? {choices}, [Enter] decide later: ") or "").lower()
+        answer = (ask(f"Run this call? {choices}, [Enter] decide later: ") or "").lower()
         if answer in ("y", "yes"):
             said.setdefault("approve", {})[call.id] = None
         elif answer in ("n", "no"):
-            said.setdefault("deny", {})[call.id] = _ask("Why? (optional) ") or ""
+            said.setdefault("deny", {})[call.id] = ask("Why? (optional) ") or ""
         elif answer == "d" and doubt:
-            said.setdefault("results", {})[call.id] = _ask("What was its result? ") or "Done."
+            said.setdefault("results", {})[call.id] = ask("What was its result? ") or "Done."
     return said
 
 
@@ -175,7 +175,7 @@ def _command(args: argparse.Namespace, verb: str, *words: str) -> str:
     return shlex.join(["plainloop", verb, args.app, *words, *options])
 
 
-def _ask(prompt: str) -> str | None:
+def ask(prompt: str) -> str | None:
     if sys.stdin.isatty():
         say(prompt, end="")
     line = sys.stdin.readline()

@@ -208,7 +208,7 @@ def _models(team: Team) -> Iterator[Any]:
     """Those that can cost money. The embedded one is free, and slow to load."""
     for model in dict.fromkeys(member.model for member, _ in team):
         while model:
-            if not (isinstance(model, Model) and model._embedded):
+            if not (isinstance(model, Model) and model.embedded):
                 yield model
             model = getattr(model, "fallback", None)
 

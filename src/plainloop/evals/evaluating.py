@@ -8,7 +8,6 @@ from typing import Any
 import msgspec
 
 from plainloop.agent import Agent
-from plainloop.cli.terminal import lines_for
 from plainloop.context import Instructions
 from plainloop.errors import SetupError
 from plainloop.evals import matching, report
@@ -24,6 +23,7 @@ from plainloop.result import Result
 from plainloop.text import head
 from plainloop.threads import blocking
 from plainloop.tools.tool import Tool
+from plainloop.trace import lines_for
 
 JUDGE = Instructions.only(
     "You grade the work of an assistant. Say briefly whether its answer meets the rubric, then "

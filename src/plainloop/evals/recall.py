@@ -18,7 +18,7 @@ RANKS_READ = 100
 async def scratch_memory(real: Any, facts: Sequence[str]) -> AsyncIterator[Memory]:
     async with contextlib.aclosing(Memory(":memory:")) as scratch:
         if isinstance(real, Memory):
-            scratch.max_tokens, scratch._embedder = real.max_tokens, real._embedder
+            scratch.max_tokens, scratch.embedder = real.max_tokens, real.embedder
         await scratch.aremember(facts)
         yield scratch
 
@@ -27,8 +27,8 @@ async def check_memory(memory: Any) -> None:
     if not isinstance(memory, Memory):
         raise SetupError("Recall cases try an agent's memory: give it memory=Memory(...).")
     try:  # a memory whose embedder fails goes on by words, and that score would mislead
-        if memory._embedder:
-            await memory._embedder.embed(["test"])
+        if memory.embedder:
+            await memory.embedder.embed(["test"])
     except Exception as error:
         raise SetupError(f"Fix the embedder, which fails with {describe(error)}") from error
 

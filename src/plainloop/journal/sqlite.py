@@ -126,6 +126,10 @@ class SQLiteJournal:
         turns = started.since, started.turn
         return codec.decode(await self._query(sql, 0, started.thread, started.user, *turns))
 
+    async def count_earlier(self, record: RunRecord) -> int:
+        sql = f"SELECT count(*) FROM runs WHERE {_IN_THREAD} AND turn < ?"
+        return int((await self._query(sql, record.thread, record.user, record.turn))[0][0])
+
     async def end_of_thread(self, user: str | None, thread: str) -> list[RunRecord]:
         rows = await self._query(_END_OF_THREAD, thread, user, thread, user)
         return list(map(_record, rows))

@@ -52,7 +52,7 @@ class Memory:
     ) -> None:
         self.max_tokens = _count("max_tokens", max_tokens)
         self._store = open_store(store)
-        self._embedder = None if embed is None else Embedder(embed)
+        self.embedder = None if embed is None else Embedder(embed)
         self._indexes: dict[str, Index] = {}  # the last used is last
         self._lock = threading.Lock()
 
@@ -70,7 +70,7 @@ class Memory:
         stored: dict[str, Row] = {}
         for batch in _batches(rows):
             stored.update((row.digest, row) for row in await self._store.put(owner, batch))
-        if embedder := self._embedder:  # only now, so that its failure loses nothing
+        if embedder := self.embedder:  # only now, so that its failure loses nothing
             new = [row for row in stored.values() if row.embedder != (embedder.name or None)]
             with _or_by_words():
                 for batch in _batches(new):
@@ -153,7 +153,7 @@ class Memory:
             return []
         similar: dict[str, float] = {}
         bar, rerank = 1.0, None
-        if embedder := self._embedder:
+        if embedder := self.embedder:
             with _or_by_words():
                 name, [vector] = await embedder.embed([query])
                 similar = await self._nearest(embedder, owner, name, vector, limit)

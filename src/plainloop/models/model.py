@@ -79,11 +79,11 @@ class Model:
         self._wire: Wire | None = None
         self._info, self._info_expires = ModelInfo(name), 0.0
 
-        self._embedded: ChatModel | None = None
+        self.embedded: ChatModel | None = None
         if prefix.lower() == "local" and not base_url:
             from plainloop.models.local import LocalModel
 
-            self._embedded = LocalModel(
+            self.embedded = LocalModel(
                 rest,
                 context_window=context_window,
                 max_output=max_output,
@@ -97,8 +97,8 @@ class Model:
         return f"Model({self.name!r})"
 
     async def prepare(self) -> ModelInfo:
-        if self._embedded:
-            info = await self._embedded.prepare()
+        if self.embedded:
+            info = await self.embedded.prepare()
             return info.replace(rates=self._rates) if self._rates else info
         if time.time() >= self._info_expires:
             if not self._wire:
@@ -110,8 +110,8 @@ class Model:
         return self._info
 
     async def complete(self, request: Request, on_text: OnText | None) -> Reply:
-        if self._embedded:
-            return await self._embedded.complete(request, on_text)
+        if self.embedded:
+            return await self.embedded.complete(request, on_text)
         in_text = (await self.prepare()).prompted and bool(request.tools)
         text = markup.TextFilter(on_text, anywhere=in_text) if on_text else None
         wire = self._wire
@@ -137,7 +137,7 @@ class Model:
             await http.close_idle()
 
     def _check(self) -> None:
-        if not self._embedded:
+        if not self.embedded:
             split_name(self.name, self.base_url)
         if self._tool_mode not in ("auto", "native", "prompted"):
             raise SetupError('tool_mode must be "auto", "native" or "prompted".')

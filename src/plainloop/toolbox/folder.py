@@ -62,7 +62,7 @@ class _Folder:
         return "\n".join(names[:MAX_ENTRIES]) + more or "The folder is empty."
 
     def read_file(self, path: str) -> str:
-        """Read a text file. Fails if it is missing, not text, or outside the working folder.
+        """Read a text file. Use it to see its content. Fails if missing, binary or out of reach.
 
         Args:
             path: The file's name or relative path, exactly as given.
@@ -77,7 +77,7 @@ class _Folder:
             raise ToolError("The file is not UTF-8 text. Ask the user to save it so.") from None
 
     def write_file(self, path: str, text: str, context: Context) -> str:
-        """Save a text file. Replacing one needs approval. Fails outside the working folder.
+        """Save a text file. Use it when asked to. Replacing needs approval. Fails if out of reach.
 
         Args:
             path: The file's name or relative path, exactly as given.

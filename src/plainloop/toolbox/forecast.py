@@ -33,7 +33,7 @@ def weather(
     """`get_weather`, from Open-Meteo or from servers of its shape at these base URLs."""
 
     async def get_weather(city: str, country: str = "", days: int = 3) -> Json:
-        """Get a city's weather now and its forecast. Fails on an unknown city or with no network.
+        """Get a city's weather. Use it for now or later. Fails on an unknown city or offline.
 
         Args:
             city: One city's name alone, such as "北京" or "Paris".
