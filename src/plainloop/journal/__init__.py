@@ -89,6 +89,9 @@ class Journal(Protocol):
     async def read_earlier(self, started: Started) -> list[Event]:
         """The events of the turns of a thread from `started.since` to before `started.turn`."""
 
+    async def count_earlier(self, record: RunRecord) -> int:
+        """How many runs of its thread come before this one."""
+
     async def end_of_thread(self, user: str | None, thread: str) -> list[RunRecord]:
         """The last run of a thread that has begun, and the unstarted ones after it, in order."""
 

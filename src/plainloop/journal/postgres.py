@@ -268,6 +268,10 @@ class PostgresJournal:
         turns = started.since, started.turn
         return codec.decode(await self._query(sql, started.thread, started.user, *turns))
 
+    async def count_earlier(self, record: RunRecord) -> int:
+        sql = f"SELECT count(*) FROM plainloop_runs WHERE {_IN_THREAD} AND turn < $3"
+        return int((await self._query(sql, record.thread, record.user, record.turn))[0][0])
+
     async def end_of_thread(self, user: str | None, thread: str) -> list[RunRecord]:
         return [RunRecord(*row) for row in await self._query(_END_OF_THREAD, thread, user)]
 
