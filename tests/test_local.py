@@ -158,6 +158,12 @@ def test_calls_obey_their_schema_and_are_not_repeated(monkeypatch):
     assert reply.usage.output_tokens <= 48
 
 
+def test_an_answer_in_place_of_a_call_comes_to_an_end():
+    fields = {"tools": (PAINT.replace(name="escalate", builtin=True),), "answer_only": True}
+    reply = ask("What is the capital of France?", max_output=100, **fields)
+    assert reply.finish == "stop"
+
+
 @pytest.mark.parametrize("cap", [1, 2, 8])
 def test_drafts_count_against_the_output_cap(cap):
     assert 0 < ask("Paint it red.", tools=(PAINT,), max_output=cap).usage.output_tokens <= cap

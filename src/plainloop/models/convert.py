@@ -62,6 +62,7 @@ def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: Json) -> None:
     writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_eot_token_id(config["eos_token_id"])  # else llama.cpp takes <|endoftext|> for it
     writer.add_add_bos_token(False)
     writer.add_chat_template(_read(folder / "tokenizer_config.json")["chat_template"])
 

@@ -47,10 +47,11 @@ class Draft:
         """High where no tool fits. `prose` is the chance that the reply would start with a word."""
         # A phrase that the model composes, such as a mail's text, is uncertain by nature.
         phrases = [m.span() for m in re.finditer(_STRING, self._text) if len(m[0].split()) > 3]
+        end = len(self._text.partition(END_CALL)[0])
         surprises = [
             min(token.surprise, MAX_SURPRISE)
             for token, start in zip(self._tokens, self._starts, strict=False)
-            if start > len(CALL) and not any(left < start < right for left, right in phrases)
+            if len(CALL) < start <= end and not any(left < start < right for left, right in phrases)
         ]
         # Later in a conversation words are likely whatever is needed, hence the cap.
         return fmean(surprises or [0]) * math.sqrt(min(prose, USUAL_PROSE))
@@ -126,7 +127,10 @@ def _arguments(rule: str, schema: Json) -> list[str]:
 
 def answer_grammar(schema: Json | None) -> str:
     """JSON in the schema; else any text that does not open like a call."""
-    return f"{_HEADER}\nstart: " + (_json(schema) if schema else r"/[^<\[{\s](.|\n)*/")
+    if schema:
+        return f"{_HEADER}\nstart: {_json(schema)}"
+    # In GBNF, since llguidance knows one end token, and it may not be the one that the model uses.
+    return r"root ::= [^<\[{ \t\n] .*"
 
 
 def _json(schema: Json) -> str:
