@@ -1,4 +1,4 @@
-"""How fast the viewer and the API are: python benchmarks/web.py [--runs N] [--steps N] [--streams N]
+"""How fast the viewer and the API are: python benchmarks/web.py
 
 It fills a store, starts `plainloop serve` on this file's agent, and measures from outside.
 """
@@ -23,6 +23,7 @@ from plainloop import Agent, Reply, Usage, tool
 from plainloop.testing import ScriptedModel, call
 
 WORDS = [f"词{n} " for n in range(50)]
+PAINTED = "new Promise(r => requestAnimationFrame(() => setTimeout(() => r(performance.now()))))"
 
 
 class Talker(ScriptedModel):
@@ -57,7 +58,9 @@ def fill(store, runs, steps):
             for n in range(runs):
                 goal = f"steps 2 Where is order {n}? It was due on Monday, and has not come."
                 short = await filler.arun(goal, user=f"user-{n % 1000}")
-            long = await filler.arun(f"steps {steps}", max_steps=steps, max_tokens=10**9)
+            long = await filler.arun(
+                f"steps {steps}", max_steps=steps, max_cost_cents=10**9, max_tokens=10**9
+            )
             assert long.steps == steps
             return short.id, long.id, (await filler.aevents(long.id))[-3].seq
 
@@ -105,8 +108,7 @@ def open_in_chromium(link):
         for _ in range(5):
             page.goto("about:blank")
             page.goto(link)
-            painted = "new Promise(r => requestAnimationFrame(() => setTimeout(() => r(performance.now()))))"
-            times.append(page.evaluate(painted) / 1000)
+            times.append(page.evaluate(PAINTED) / 1000)
         report("long run, loaded and painted", times)
 
 

@@ -253,7 +253,7 @@ def test_text_is_never_markup_and_fits_a_phone(serve, visit, provider):
     page = visit(serve(agent), viewport={"width": 360, "height": 700})
     for path in ("/", "/inbox", f"/runs/{run.id}", "/memory?user=", "/chat?thread=t&user="):
         page.goto(path + user * path.endswith("="))
-        for row in page.locator(".timeline > details").all():
+        for row in page.locator(".group > details").all():
             row.locator("summary").click()
             expect(row.locator(".body > *").first).to_be_visible()
         shown = page.locator("main").text_content()

@@ -59,10 +59,11 @@ def serve(args: argparse.Namespace) -> int:
 
 def _serve(app: "App", args: argparse.Namespace, chat_token: str | None = None) -> int:
     try:
-        from plainloop.web import server
+        from plainloop.web import pages, server
     except ModuleNotFoundError as error:
         raise missing_extra("web", "The web app") from error
 
+    pages.warm_up()
     with server.listen(args.host, args.port) as listener:
         host, port = listener.getsockname()[:2]
         address, access = ipaddress.ip_address(host), app.access

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import traceback
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from plainloop.agent import Agent
 from plainloop.errors import RunBusy, SetupError, StoreError, UnknownRun
-from plainloop.redaction import describe
+from plainloop.redaction import redact
 from plainloop.web import api, completions, openapi, pages
 from plainloop.web.access import Access, Login
 from plainloop.web.runner import Runner
@@ -133,7 +134,7 @@ def _refusal(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
         status = next((code for kind, code in _STATUS.items() if isinstance(error, kind)), 500)
         if status == 500:  # its text may name paths and hosts, so it goes only to the log
-            log.error("A request failed with %s", describe(error))
+            log.error("A request failed. %s", redact("".join(traceback.format_exception(error))))
             part = "store" if isinstance(error, StoreError) else "server"
             error = HTTPException(500, f"The {part} has failed: see the server's log.")
         else:

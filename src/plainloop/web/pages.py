@@ -123,6 +123,13 @@ def refusal(request: Request, error: HTTPException) -> Response:
     return _render(request, "refusal", error.status_code, error=error)
 
 
+def warm_up() -> None:
+    """Compiling the templates takes longer than any page, so no visitor should wait for it."""
+    for templates in map(_templates, (False, True)):
+        for name in ("base", "parts", "runs", "run"):
+            templates.get_template(f"{name}.html")
+
+
 async def _states(visit: Visit, newest_first: list[RunRecord]) -> list[State]:
     """Oldest first, so that a new one moves nothing that a person is about to click."""
     states = []

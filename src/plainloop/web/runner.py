@@ -58,6 +58,7 @@ class Runner:
         self.max_runs, self.workers, self.sweeps = max_runs, workers, sweeps
         self._live: dict[str, Live] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+        self._awaited: set[asyncio.Future[Batch | None]] = set()  # by the clients that follow
         self._deciding = weakref.WeakValueDictionary[str, asyncio.Lock]()
         self._sweeper: asyncio.Task[None] | None = None
 
@@ -74,6 +75,10 @@ class Runner:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        if self._awaited:
+            await asyncio.sleep(0.1)  # the runs that have ended are heard out
+        for awaited in self._awaited:
+            awaited.cancel()
         self.max_runs, self._sweeper = allowed, None
 
     async def start(self, goal: Content, **options: Any) -> Live:
@@ -117,23 +122,19 @@ class Runner:
     ) -> AsyncGenerator[Batch, None]:
         """Events until the run ends. An empty batch is a heartbeat."""
         batches = self._batches(run_id, live or self._live.get(run_id) or Live(over=True))
-        coming, sweeper = asyncio.ensure_future(anext(batches, None)), self._sweeper
-        try:
-            while not (sweeper and sweeper.done() and not coming.done()):
-                awaited: list[asyncio.Future[Any]] = [coming, *filter(None, [sweeper])]
-                await asyncio.wait(
-                    awaited, timeout=HEARTBEAT_SECONDS, return_when=asyncio.FIRST_COMPLETED
-                )
-                if not coming.done():
+        while True:
+            self._awaited.add(coming := asyncio.ensure_future(anext(batches, None)))
+            try:
+                while not (await asyncio.wait([coming], timeout=HEARTBEAT_SECONDS))[0]:
                     yield []
-                elif (batch := coming.result()) is None:
-                    return
-                else:
-                    yield [(place, event) for place, event in batch if place > after]
-                    coming = asyncio.ensure_future(anext(batches, None))
-            raise HTTPException(503, "The server is stopping. The run goes on when it is back.")
-        finally:
-            coming.cancel()
+            finally:
+                self._awaited.discard(coming)
+                coming.cancel()
+            if coming.cancelled():
+                raise HTTPException(503, "The server is stopping. The run goes on when it is back.")
+            if (batch := coming.result()) is None:
+                return
+            yield [(place, event) for place, event in batch if place > after]
 
     async def _batches(self, run_id: str, live: Live) -> AsyncGenerator[Batch, None]:
         if live.events and (first := live.events[0][1].seq):
@@ -192,7 +193,7 @@ class Runner:
                 yield event
 
     async def _sweep(self) -> None:
-        """Go on with the runs that a restart interrupted. It ends when the server does."""
+        """Go on with the runs that a restart interrupted."""
         stuck: set[str] = set()
         while self.sweeps:
             with contextlib.suppress(StoreError):
@@ -202,7 +203,6 @@ class Runner:
                     if has_room and run_id not in self._live and run_id not in stuck:
                         await self._recover(run_id, stuck)
             await asyncio.sleep(SWEEP_SECONDS)
-        await asyncio.Future()
 
     async def _recover(self, run_id: str, stuck: set[str]) -> None:
         try:

@@ -24,7 +24,9 @@ async function ask(url, options) {
 
 // Keeping fresh
 
-function enliven(element) {
+function adopt(element) {
+  if (element.matches(".group")) return [...element.children].forEach(adopt);
+  sources.set(element, element.outerHTML);
   for (const time of all("time", element)) time.textContent = clock.format(new Date(time.dateTime));
   if (element.dataset.follow) follow(element);
 }
@@ -35,10 +37,10 @@ function patch(region, fresh) {
   const old = new Map([...region.children].map((child) => [key(child), child]));
   const wanted = [...fresh.children].map((child) => {
     const before = old.get(key(child));
+    if (before?.matches(".group")) return patch(before, child);
     if (before && sources.get(before) === child.outerHTML) return before;
-    sources.set(child, child.outerHTML);
+    adopt(child);
     if (before?.open) child.open = true;
-    enliven(child);
     return child;
   });
   const staying = new Set(wanted);
@@ -48,8 +50,9 @@ function patch(region, fresh) {
     if (child === next) next = next.nextElementSibling;
     else region.insertBefore(child, next);
   }
-  region.dataset.live = fresh.dataset.live;
+  Object.assign(region.dataset, fresh.dataset);
   region.style.cssText = fresh.style.cssText;
+  return region;
 }
 
 let latest = 0;
@@ -208,10 +211,7 @@ address.searchParams.delete("token");
 if (composer) address.searchParams.set("thread", composer.thread.value);
 history.replaceState(null, "", address);
 
-for (const child of all("[data-live] > *")) {
-  sources.set(child, child.outerHTML);
-  enliven(child);
-}
+all("[data-live] > *").forEach(adopt);
 all("section[data-src]").forEach(fill);
 if (composer) scrollTo(0, document.documentElement.scrollHeight);
 poll();
