@@ -18,7 +18,7 @@ from plainloop.journal import Journal, RunRecord
 from plainloop.redaction import describe
 from plainloop.run import Run
 from plainloop.state import State
-from plainloop.tools.execute import Job
+from plainloop.tools.job import Job
 from plainloop.tools.tool import Context
 
 GRACE_SECONDS = 5

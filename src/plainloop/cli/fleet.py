@@ -75,11 +75,11 @@ class _Say(logging.Handler):
 
 def copy(args: argparse.Namespace) -> int:
     """Copy a SQLite store, with its memory, into PostgreSQL."""
-    from plainloop.journal.copying import copy_store
-
     url = args.target or args.store or os.environ.get("PLAINLOOP_STORE", "")
     if not url.lower().startswith(("postgresql://", "postgres://")):
         raise SetupError("Write it as: plainloop copy store.db postgresql://host/database")
+    from plainloop.journal.copying import copy_store
+
     added = asyncio.run(copy_store(args.source, url))
     out_json(added) if args.json else out("Runs copied: {runs}. Facts: {facts}.".format(**added))
     return 0

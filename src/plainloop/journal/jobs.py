@@ -49,11 +49,11 @@ _END_FROZEN = f"""
 _WITHOUT_JOB = f"""
     SELECT agent, id FROM plainloop_runs AS run
     WHERE outcome = 'running' AND submitted AND agent = ANY ($1) AND NOT {HELD}
-    AND NOT EXISTS (SELECT FROM {_SETTINGS.queue_table} WHERE payload = convert_to(run.id, 'UTF8'))
     AND (thread IS NULL OR NOT EXISTS (
         SELECT FROM plainloop_runs WHERE outcome = 'running' AND submitted AND turn < run.turn
         AND thread = run.thread AND quote_nullable("user") = quote_nullable(run."user")
-    )) ORDER BY number
+    )) EXCEPT SELECT entrypoint, convert_from(payload, 'UTF8') FROM {_SETTINGS.queue_table}
+    ORDER BY id
 """
 
 
