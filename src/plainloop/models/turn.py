@@ -17,7 +17,7 @@ from plainloop.models.markup import CALL, lift_calls
 from plainloop.models.model import Model
 from plainloop.models.prompted import rewrite
 from plainloop.protocol import OnText, Reply, Request
-from plainloop.replies import parsed
+from plainloop.calls import parsed
 
 _LIKE_A_SPECIAL_TOKEN = re.compile(r"<[^<>\s\"\\]{1,60}>|\[/?[A-Z_]{2,60}\]")
 _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}  # a grammar leaves no room
