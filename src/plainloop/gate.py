@@ -4,8 +4,8 @@ import contextlib
 import logging
 
 from plainloop import summary
+from plainloop.calls import CUT_OFF
 from plainloop.events import Asked, CallFinished
-from plainloop.replies import CUT_OFF
 from plainloop.run import Run
 from plainloop.state import UNKNOWN, Progress, State
 from plainloop.threads import resolved

@@ -1,19 +1,18 @@
 """OpenAI-style messages, in and out, for users who keep their conversations elsewhere."""
 
 import base64
+import binascii
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any
 
 import msgspec
 
-from plainloop.conversation import UNTRUSTED_HEADING, safe_name
+from plainloop.calls import parsed, with_distinct_ids
+from plainloop.conversation import safe_name
 from plainloop.errors import SetupError
-from plainloop.kit import Kit
 from plainloop.messages import Call, Json, Media, Message
-from plainloop.replies import parsed, with_distinct_ids
 from plainloop.text import encodable
-from plainloop.tools.tool import Tool
 
 Content = str | Sequence[str | Media | PathLike[str] | Mapping[str, Any]]
 
@@ -31,7 +30,10 @@ def _part(part: Any) -> str | Media:
     if isinstance(part, str | Media):
         return part
     if isinstance(part, PathLike):
-        return Media.from_file(part)
+        try:
+            return Media.from_file(part)
+        except OSError as error:
+            raise SetupError(f"Cannot attach {part} ({error.strerror}): check the path.") from None
     match part:
         case {"text": str(text)} | {"refusal": str(text)}:
             return text
@@ -41,7 +43,11 @@ def _part(part: Any) -> str | Media:
                 raise SetupError(
                     "Attach the file itself, as Media or a data: URL, not a link to it."
                 )
-            return Media(base64.b64decode(data), kind, part.get("file", {}).get("filename", ""))
+            name = file.get("filename") if isinstance(file := part.get("file"), dict) else None
+            try:
+                return Media(base64.b64decode(data), kind, str(name or ""))
+            except binascii.Error:
+                raise SetupError("An attachment's data is not base64: encode it again.") from None
     raise SetupError(f"A message holds text, Media or file paths, not {type(part).__name__}.")
 
 
@@ -91,21 +97,6 @@ def _call(item: Mapping[str, Any]) -> Call:
     arguments = item["function"].get("arguments") or {}
     text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
     return parsed(Call(safe_name(item["function"]["name"]), {}, item.get("id") or "", text))
-
-
-def holds_untrusted(history: Sequence[Message], kit: Kit) -> bool:
-    """The result of a tool that this agent does not know could have come from anywhere."""
-    tools = (kit.tools.get(kit.own_name(c.name)) for message in history for c in message.calls)
-    marked = any(UNTRUSTED_HEADING in message.text[:200] for message in history)
-    return marked or any(map(_may_bring_untrusted, tools))
-
-
-def _may_bring_untrusted(tool: Tool | None) -> bool:
-    if member := getattr(tool, "agent", None):
-        kit = member.fixed_kit
-        if kit is None or any(map(_may_bring_untrusted, kit.tools.values())):
-            return True
-    return tool is None or tool.untrusted
 
 
 def as_openai(message: Message) -> Json:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from plainloop.context import Instructions
-from plainloop.conversation import safe_name
+from plainloop.conversation import UNTRUSTED_HEADING, safe_name
 from plainloop.errors import SetupError
 from plainloop.events import Setup
 from plainloop.extension import Extension
@@ -71,3 +71,18 @@ class Kit:
         # A Chinese name has nothing left in the safe alphabet, so the description carries it.
         named = tool.description if tool.name.isascii() else f"{tool.name}: {tool.description}"
         return ToolSpec(name, named, tool.schema, tool.name)
+
+
+def holds_untrusted(history: Sequence[Message], kit: Kit) -> bool:
+    """The result of a tool that this agent does not know could have come from anywhere."""
+    tools = (kit.tools.get(kit.own_name(c.name)) for message in history for c in message.calls)
+    marked = any(UNTRUSTED_HEADING in message.text[:200] for message in history)
+    return marked or any(map(_may_bring_untrusted, tools))
+
+
+def _may_bring_untrusted(tool: Tool | None) -> bool:
+    if member := getattr(tool, "agent", None):
+        kit = member.fixed_kit
+        if kit is None or any(map(_may_bring_untrusted, kit.tools.values())):
+            return True
+    return tool is None or tool.untrusted

@@ -1,9 +1,8 @@
 """From what a model sent to what is stored: calls made sound, cost added, the guard heard."""
 
-import re
-from collections.abc import Collection
 
 from plainloop import budget
+from plainloop.calls import CUT_OFF, parsed, with_distinct_ids
 from plainloop.errors import Stop
 from plainloop.events import Noted, Replied, Requested
 from plainloop.kit import Kit
@@ -12,12 +11,6 @@ from plainloop.protocol import Reply
 from plainloop.run import Run
 from plainloop.state import State
 from plainloop.text import measure_message
-from plainloop.tools.repair import parse_json
-
-CUT_OFF = "(cut off at the output limit)"
-
-# Ids end up in commands and URLs that people run, so a model does not get to pick odd ones.
-_PLAIN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,63}")
 
 
 async def receive(run: Run, reply: Reply, intent: Requested, seconds: float) -> None:
@@ -67,30 +60,6 @@ def objection(state: State, kit: Kit) -> Noted | None:
         except ValueError as error:
             return Noted("invalid", f"Your answer does not fit the schema: {error}. Send it again.")
     return None
-
-
-def with_distinct_ids(calls: list[Call], taken: Collection[str]) -> tuple[Call, ...]:
-    """Providers repeat and omit ids. Theirs is kept only if it is plain and new."""
-    found: dict[str, Call] = {}
-    number = len(taken)
-    for call in calls:
-        while call.id in taken or call.id in found or not _PLAIN_ID.fullmatch(call.id):
-            number += 1
-            call = call.replace(id=f"call_{number}")
-        found[call.id] = call
-    return tuple(found.values())
-
-
-def parsed(call: Call) -> Call:
-    if call.unparsed is None:
-        return call
-    try:
-        arguments = parse_json(call.unparsed)
-        if isinstance(arguments, str):  # encoded twice
-            arguments = parse_json(arguments)
-    except ValueError:
-        return call
-    return Call(call.name, arguments, call.id) if isinstance(arguments, dict) else call
 
 
 def _sound_calls(run: Run, reply: Reply) -> tuple[Call, ...]:

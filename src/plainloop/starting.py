@@ -13,7 +13,8 @@ from plainloop.conversation import Conversation
 from plainloop.errors import RunBusy, SetupError, Stop, UnknownRun
 from plainloop.events import Configured, Goal, Queued, Started
 from plainloop.feed import Feed
-from plainloop.history import Content, holds_untrusted, read_content, read_history
+from plainloop.history import Content, read_content, read_history
+from plainloop.kit import holds_untrusted
 from plainloop.run import Parts, Run, screen
 from plainloop.state import State
 from plainloop.tools.tool import Context

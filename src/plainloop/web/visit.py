@@ -1,6 +1,5 @@
 """One request, with its caller known; and what every handler needs to read and answer it."""
 
-import binascii
 import codecs
 import http
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -79,10 +78,7 @@ class Visit:
                 thread = f"chat:{thread}"
         if max(len(user or ""), len(thread or "")) > 200:
             raise SetupError("Name the user and the thread in at most 200 characters.")
-        try:
-            text, media = read_content(goal)
-        except (AttributeError, binascii.Error):
-            raise SetupError("An attachment cannot be read: send it as a base64 URL.") from None
+        text, media = read_content(goal)
         options = {"history": history, "user": user, "thread": thread}
         return await self.runner.start([text, *media], **options, **limits)
 

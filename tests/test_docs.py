@@ -1,0 +1,75 @@
+"""The manual is true: its code runs, its quotations are exact, and its links lead somewhere."""
+
+import json
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+from provider import call
+
+ROOT = Path(__file__).parents[1]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+
+
+def read(path):
+    return (ROOT / path).read_text(encoding="utf-8")
+
+
+def blocks(path, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", read(path), re.DOTALL)
+
+
+def clerk(request):
+    """Does what a sensible model would, for the goals in the manual."""
+    if "tools" not in request:
+        return json.dumps({"facts": [{"text": "No delivery on Mondays.", "key": "delivery"}]})
+    goal = [m["content"] for m in request["messages"] if m["role"] == "user"][-1]
+    steps = [call("lookup_order", order_id="ORD-9911")] if "ORD-9911" in goal else []
+    if re.search("Refund|退款", goal):
+        steps.append(call("send_refund", order_id="ORD-9911", amount=149))
+    return [*steps, "All done."][sum(m["role"] == "tool" for m in request["messages"])]
+
+
+@pytest.mark.parametrize("page", ["README.md", "README.zh-CN.md", "docs/tutorial.md"])
+def test_the_code_runs(page, provider, monkeypatch, capsys):
+    provider.say(clerk)
+    monkeypatch.setattr("plainloop.agent.Model", lambda name: provider.model())
+    monkeypatch.setenv("PLAINLOOP_TOKEN", "a-token-that-is-long-enough")
+    scope = {}
+    for block in blocks(page):
+        exec(block, scope)
+    printed = capsys.readouterr().out
+    assert 'send_refund(order_id="ORD-9911", amount=149)' in printed
+    assert "All done." in printed
+
+
+@pytest.mark.parametrize("page", ["README.md", "README.zh-CN.md"])
+def test_the_shell_lines_are_those_that_ci_runs_through_make(page):
+    text, makefile = "".join(blocks(page, "sh")), read("Makefile")
+    extras = tomllib.loads(read("pyproject.toml"))["project"]["optional-dependencies"]
+    assert [f"\n{target}:" in makefile for target in re.findall(r"make (\w+)", text)] == [True] * 2
+    assert set(re.findall(r'"\.\[(\w+)\]"', text)) == {"local", "dev"} <= extras.keys()
+    assert re.search("plainloop run .*", text)[0] in makefile.replace(" --model local", "")
+    assert len(blocks(page)[0].splitlines()) <= 20
+
+
+def test_the_walk_through_quotes_the_real_loop():
+    source = read("src/plainloop/loop.py")
+    assert [block for block in blocks("docs/loop.md") if block not in source] == []
+
+
+def test_each_guarantee_names_a_real_test():
+    named = re.findall(r"`(test_\w+\.py)::(\w+)`", read("docs/guarantees.md"))
+    assert len(named) > 20
+    assert [name for file, name in named if name not in read(f"tests/{file}")] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", read(page)):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", read(file), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
