@@ -1,17 +1,10 @@
 """Facts in PostgreSQL, where pgvector searches the vectors."""
 
-import asyncio
 import os
-import threading
-from collections.abc import Awaitable, Callable
 from typing import Any
-from urllib.parse import unquote
 
-import asyncpg
-
-from plainloop.errors import SetupError, StoreError
+from plainloop.journal.server import Server, check_url, start
 from plainloop.memory.sql import SQLStore, Step
-from plainloop.redaction import conceal, describe
 
 SCHEMA = """
     CREATE EXTENSION IF NOT EXISTS vector;
@@ -27,38 +20,23 @@ SCHEMA = """
     )
 """
 _LOCK = "SELECT pg_advisory_xact_lock(hashtext('plainloop_facts'), hashtext($1))"
-_DROPPED = (
-    ConnectionError,
-    asyncpg.InterfaceError,
-    asyncpg.PostgresConnectionError,
-    asyncpg.AdminShutdownError,
-)
 
-Work = Callable[[Any], Awaitable[Any]]
-
-# A pool belongs to one event loop, and a Memory to none. So each process has a loop for the pools.
-_loops: dict[int, asyncio.AbstractEventLoop] = {}
-_pools: dict[tuple[int, str], Any] = {}  # by process too, since a forked child must not use ours
-_starting = threading.Lock()
-
-
-async def _on_own_loop(work: Any) -> Any:
-    with _starting:
-        if (loop := _loops.get(os.getpid())) is None:
-            loop = _loops[os.getpid()] = asyncio.new_event_loop()
-            threading.Thread(target=loop.run_forever, name="plainloop-memory", daemon=True).start()
-    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
+_servers: dict[tuple[int, str], Server] = {}  # by process too: a forked child must not use ours
 
 
 class PostgresStore(SQLStore):
     vector_value = "$3::real[]::vector"
 
     def __init__(self, url: str) -> None:
-        self._url = url
-        conceal(unquote(url.rpartition("@")[0].partition("://")[2].partition(":")[2]))
+        self._url = check_url(url)
+
+    @property
+    def _server(self) -> Server:
+        key = os.getpid(), self._url
+        return _servers.get(key) or _servers.setdefault(key, Server(self._url, _set_up))
 
     async def read(self, sql: str, *values: object) -> list[Any]:
-        return list(await _on_own_loop(self._run(lambda db: db.fetch(sql, *values))))
+        return await start(self._server.fetch(sql, *values))
 
     async def write(self, owner: str, *steps: Step) -> None:
         async def work(db: Any) -> None:
@@ -67,7 +45,7 @@ class PostgresStore(SQLStore):
                 for sql, values in steps:
                     await db.executemany(sql, values)
 
-        await _on_own_loop(self._run(work))
+        await start(self._server.run(work))
 
     async def attach(self, owner: str, embedder: str, vectors: dict[str, Any]) -> None:
         await super().attach(owner, embedder, {i: _floats(v) for i, v in vectors.items()})
@@ -82,37 +60,7 @@ class PostgresStore(SQLStore):
         return dict(await self.read(sql, owner, embedder, _floats(vector), limit))
 
     async def aclose(self) -> None:
-        if (pool := _pools.pop((os.getpid(), self._url), None)) is not None:
-            await _on_own_loop(pool.close())
-
-    async def _run(self, work: Work, *, again: bool = True) -> Any:
-        try:
-            async with (await self._pool()).acquire() as db:
-                return await work(db)
-        except (OSError, asyncpg.PostgresError, *_DROPPED) as error:
-            if again and isinstance(error, _DROPPED):  # every write here is safe to repeat
-                return await self._run(work, again=False)
-            raise StoreError(
-                f"The memory in PostgreSQL cannot be used ({describe(error)}): check the URL, "
-                "that the server is up, and that it has the pgvector extension."
-            ) from None
-
-    async def _pool(self) -> Any:
-        key = os.getpid(), self._url
-        if (pool := _pools.get(key)) is not None:
-            return pool
-        try:
-            pool = await asyncpg.create_pool(
-                self._url, min_size=1, max_size=5, timeout=10, command_timeout=60, init=_set_up
-            )
-        except ValueError:  # its message may quote the password
-            raise SetupError(
-                "Write the store as postgresql://user:password@host:port/database, with any "
-                "punctuation in the password percent-encoded."
-            ) from None
-        if (first := _pools.setdefault(key, pool)) is not pool:
-            await pool.close()
-        return first
+        await start(self._server.close())
 
 
 async def _set_up(db: Any) -> None:
