@@ -24,6 +24,7 @@ from plainloop import (
 from plainloop.cli import main
 from plainloop.evals import as_html, check, evaluate
 from plainloop.evals.cases import case_from
+from plainloop.events import Goal
 from plainloop.testing import ScriptedModel
 from plainloop.threads import block_on
 
@@ -188,6 +189,33 @@ def test_concurrent_cases_share_one_ceiling(ceiling):
     assert model.most_busy > 1 or ceiling < 1
 
 
+@pytest.mark.parametrize(("price", "at_once"), [((1, 4), 8), ((3, 15), 7), ((15, 75), 1)])
+def test_no_more_runs_begin_than_the_money_covers(price, at_once):
+    """Or else they would wait for it, and the wait would count as their latency and their time."""
+    under_way = []
+
+    def guard(event, context):
+        under_way.append(1 if isinstance(event, Goal) else -1)
+
+    class Slow(ScriptedModel):
+        async def complete(self, request, on_text):
+            await asyncio.sleep(0.05)
+            return await super().complete(request, on_text)
+
+    assert evaluate(Agent(Slow(["Ok"] * 9, price=price), guard=guard), [{"goal": "Hi"}] * 9).passed
+    assert max(itertools.accumulate(under_way)) == at_once
+
+
+def test_numbers_in_a_file_mean_what_they_spell(shop, provider):
+    listed = '{"name": "lookup", "arguments": {"order_id": 123}, "result": 1.50}'
+    for file in ("c.jsonl", "c.yaml"):
+        Path(file).write_text(f'{{"goal": "a", "calls": [{listed}], "answer_contains": [149.50]}}')
+        provider.say(call("lookup", order_id="123"), "It is 149.59.")
+        [attempt] = evaluate(shop.agent(), file).cases[0].attempts
+        assert attempt.failures == ["The answer lacks '149.50'."]
+        assert (provider.results(), shop.lookups) == (["1.5"], [])
+
+
 def test_a_ceiling_needs_a_price(shop, provider):
     agent = shop.agent(model=provider.model(price=None))
     with pytest.raises(SetupError, match="price="):
@@ -202,7 +230,7 @@ def test_a_ceiling_needs_a_price(shop, provider):
     [
         ('{"reason": "Kind.", "acceptable": true}', []),
         ('{"reason": "Rude.", "acceptable": false}', ["Model-judged: Rude."]),
-        ("Hmm.", ["The judge gave no verdict (steps)."]),
+        ("Hmm.", ["The judge gave no verdict (steps). It used all of its 3 steps."]),
     ],
 )
 def test_a_judge_grades_a_rubric(verdict, problem):
@@ -299,8 +327,14 @@ def test_a_review_is_recorded_beside_the_verdicts(cli, monkeypatch):
     assert saved["passed"] and saved["attempts"][0]["human_passed"] is False
     assert saved["attempts"][0]["human_note"] == "too short"
 
+    cli("rice", "--review", "1")
+    assert "too short" in Path("cases.report.json").read_text()
+    assert json.loads(Path("cases.report2.json").read_text())["cases"][1]["passed"]
 
-def test_cases_are_made_from_runs_with_one_command(cli, provider, capsys):
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_cases_are_made_from_runs_with_one_command(cli, provider, capsys, encoding):
+    Path("cases.jsonl").write_text(Path("cases.jsonl").read_text(), encoding=encoding)
     provider.say("Hello")
     main(["run", "app.py", "你好", "--json"])
     run_id = json.loads(capsys.readouterr().out)["id"]

@@ -42,6 +42,11 @@ def test_every_form_reads_the_same(name, text, encoding, newline):
     assert read_cases(name) == read_cases([CASE])
 
 
+def test_each_case_has_a_name_of_its_own():
+    cases = read_cases([{"goal": goal} for goal in ("a", "a", "a (2)", "a")])
+    assert [case.name for case in cases] == ["a", "a (2)", "a (2) (2)", "a (3)"]
+
+
 GOOD = '{"goal": "Hi"}\n\n'
 
 
@@ -61,6 +66,7 @@ GOOD = '{"goal": "Hi"}\n\n'
         ("c.jsonl", '{"goal": "a", "calls": [{"name": 1}]}', r"field calls\[0\].name"),
         ("c.jsonl", '{"goal": "a", "calls": {"name": "x", "result": 1, "error": "e"}}', "only one"),
         ("c.jsonl", '{"goal": "a", "never_calls": ["refunds"]}', "write 'refund'"),
+        ("c.jsonl", '{"goal": "a", "never_calls": ["Look_Up"]}', "write 'lookup'"),
         ("c.jsonl", '{"goal": "a", "history": [{"role": "x"}]}', "field history"),
         ("c.jsonl", '{"query": "a", "facts": ["b"], "expected": ["c"]}', "field expected"),
         ("c.jsonl", '{"query": "a", "facts": ["b"], "expected": ["b"]}', "memory="),

@@ -82,7 +82,18 @@ def test_changed_instructions_show_as_a_diff():
 
 def test_a_changed_tool_shows():
     result = agent_with(LOOK, "149").run("A?")
-    assert "-tool refund: Refund an order." in difference(agent_with(tools=[lookup]), result)
+    assert "@@ tool refund @@\n-Refund an order." in difference(agent_with(tools=[lookup]), result)
+
+
+def test_the_order_of_tools_counts():
+    result = agent_with("Hi", tools=[lookup, refund]).run("A?")
+    assert "@@ tools @@" in difference(agent_with(tools=[refund, lookup]), result)
+
+
+def test_a_lost_message_is_all_that_the_diff_marks():
+    (memory := Memory(":memory:")).remember("Likes tea")
+    result = agent_with("Hi", '{"facts": []}', memory=memory).run("tea?")
+    assert difference(agent_with(), result).endswith("\n-- Likes tea\n user: tea?")
 
 
 def test_a_changed_model_shows_and_no_key_is_needed(shop, provider):
@@ -396,6 +407,7 @@ def test_an_exported_run_replays_without_its_store(capsys, tmp_path):
     assert [each["same"] for each in json.loads(capsys.readouterr().out)] == [True, True]
     assert main(["replay", "new.py", "runs.jsonl"]) == 1
     assert "-Old role\n+New role" in capsys.readouterr().out
+    assert main(["replay", "old.py", "0" * 16, "--store", "s.db"]) == 2
     assert not Path(".plainloop").exists()
 
 

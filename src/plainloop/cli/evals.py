@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib
+import itertools
 import json
 import os
 import random
@@ -89,9 +90,9 @@ def export(args: argparse.Namespace) -> int:
 
         lines = [block_on(line(run_id)) for run_id in args.runs]
     if args.to:
-        before = files.read_text(args.to).splitlines(True) if os.path.exists(args.to) else []
-        opening = "\n" if before and not before[-1].endswith("\n") else ""
-        files.write_text(args.to, opening + "\n".join(lines) + "\n", "a")
+        # Written whole, since the file may be UTF-16, as PowerShell's > makes it.
+        before = files.read_text(args.to).rstrip() if os.path.exists(args.to) else ""
+        files.write_text(args.to, "\n".join([before, *lines, ""]).lstrip("\n"))
         say(f"Added {len(lines)} to {args.to}. Read it for private data before you commit it.")
     else:
         sys.stdout.buffer.write("".join(f"{printable(line)}\n" for line in lines).encode())
@@ -104,7 +105,7 @@ def eval_(args: argparse.Namespace) -> int:
     from plainloop.evals import cases, files
 
     needs_model = any(isinstance(case, cases.Case) for case in files.read_cases(args.cases))
-    save = args.save or (Path(args.cases).with_suffix(".report.json") if args.review else None)
+    save = args.save or (_new_report_beside(args.cases) if args.review else None)
     if args.review < 0:
         raise SetupError("--review takes a number of runs, 1 or more.")
     for file in filter(None, (save, args.html)):  # better to know before the money is spent
@@ -138,6 +139,12 @@ def check(args: argparse.Namespace) -> int:
     verdict = f"{passes} of {len(checks)} checks passed."
     out_json(checks) if args.json else out("\n".join([*map(str, checks), verdict]))
     return int(passes < len(checks))
+
+
+def _new_report_beside(cases: str) -> Path:
+    """An earlier one holds a person's verdicts, and may be the baseline."""
+    endings = (f".report{n if n > 1 else ''}.json" for n in itertools.count(1))
+    return next(file for file in map(Path(cases).with_suffix, endings) if not file.exists())
 
 
 def _prints_aside() -> contextlib.AbstractContextManager[object]:

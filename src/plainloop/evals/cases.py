@@ -48,6 +48,10 @@ class RecallCase(Value, frozen=True):
     name: str = ""
     k: Annotated[int, Meta(ge=1)] = 3
 
+    @property
+    def goal(self) -> str:
+        return self.query
+
 
 def case_from(state: State) -> Json:
     """A case that expects what a run did, and gives each call the result that it had."""

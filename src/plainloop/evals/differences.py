@@ -23,37 +23,33 @@ def between(then: Request, now: Request, model_then: str, model_now: str) -> str
     """Empty if they are the same."""
     if model_then == model_now and _compared(then) == _compared(now):
         return ""
-    old, new = _lines(then, model_then), _lines(now, model_now)
-    if old == new:  # as a schema that holds a tuple does, once it has been through JSON
+    old, new = _parts(then, model_then), _parts(now, model_now)
+    lines = []
+    for part in old | new:
+        diff = difflib.unified_diff(_lines(old.get(part)), _lines(new.get(part)), n=2, lineterm="")
+        lines += [f"@@ {part} @@" if line.startswith("@@") else line for line in list(diff)[2:]]
+    if not lines:  # as a schema that holds a tuple does, once it has been through JSON
         return ""
-    lines: list[str] = ["--- recorded", "+++ today"]
-    for group in difflib.SequenceMatcher(None, old, new).get_grouped_opcodes(2):
-        changed = next(start for tag, start, *_ in group if tag != "equal")
-        lines.append(f"@@ {old[min(changed, len(old) - 1)][0]} @@")
-        for tag, start, stop, new_start, new_stop in group:
-            marked = [(" " if tag == "equal" else "-", old[start:stop])]
-            marked += [] if tag == "equal" else [("+", new[new_start:new_stop])]
-            lines += [mark + text for mark, part in marked for _, text in part]
     more = [f"({len(lines) - MAX_LINES} more lines)"] if len(lines) > MAX_LINES else []
-    return "\n".join(lines[:MAX_LINES] + more)
+    return "\n".join(["--- recorded", "+++ today", *lines[:MAX_LINES], *more])
 
 
-def _lines(request: Request, model: str) -> list[tuple[str, str]]:
-    """Each with the part of the request that it is in."""
+def _parts(request: Request, model: str) -> dict[str, str]:
     options = {name: getattr(request, name) for name in ("answer_only", "parallel")}
-    parts = [("model", f"model: {model}"), ("instructions", request.instructions)]
-    parts += [
-        (f"tool {spec.name}", f"tool {spec.name}: {spec.description}\n{_json(spec.schema)}")
-        for spec in request.tools
-    ]
-    parts += [(f"message {n}", _message(m)) for n, m in enumerate(request.messages, 1)]
-    parts.append(("options", _json(options | {"output": request.output_schema})))
-    return [
-        (part, line[start : start + WIDTH])
-        for part, text in parts
-        for line in text.split("\n")
-        for start in range(0, len(line) or 1, WIDTH)
-    ]
+    return {
+        "model": f"model: {model}",
+        "instructions": request.instructions,
+        "tools": "\n".join(spec.name for spec in request.tools),
+        **{f"tool {t.name}": f"{t.description}\n{_json(t.schema)}" for t in request.tools},
+        "messages": "\n".join(map(_message, request.messages)),
+        "options": _json(options | {"output": request.output_schema}),
+    }
+
+
+def _lines(text: str | None) -> list[str]:
+    """A long line is cut up, so that the change in it can be found."""
+    lines = text.split("\n") if text else []
+    return [line[n : n + WIDTH] for line in lines for n in range(0, len(line) or 1, WIDTH)]
 
 
 def _message(message: Message) -> str:

@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import os
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +16,7 @@ from plainloop.evals import matching, report
 from plainloop.evals.cases import Case, RecallCase
 from plainloop.evals.files import Cases, File, read_cases
 from plainloop.evals.purse import EMPTY, Paying, Purse
-from plainloop.evals.recall import check_memory, scratch_memory, try_recall
+from plainloop.evals.recall import try_recalls
 from plainloop.evals.report import Attempt, CaseReport, Report
 from plainloop.evals.sandbox import team_of, unlogged
 from plainloop.evals.staging import Stage
@@ -69,7 +71,7 @@ async def aevaluate(
     if concurrency is None:  # the embedded model takes one request at a time
         concurrency = 1 if model.partition(":")[0].lower() == "local" else 8
     _check_options(repeat, concurrency, at_least, at_most)
-    cases = cases if isinstance(cases, str) or hasattr(cases, "__fspath__") else list(cases)
+    cases = cases if isinstance(cases, str | os.PathLike) else list(cases)
     evaluation = _Evaluation(agent, Purse(max_cost_cents), judge, deps)
     listed = await evaluation.read(cases)
     if not (baseline is None or isinstance(baseline, Report)):
@@ -83,11 +85,13 @@ async def aevaluate(
     scores = report.scores_of(done)
     comparison = report.compare(done, baseline) if baseline else None
     missed = report.missed_thresholds(scores, at_least, at_most)
-    missed += ["The baseline is missed: some got worse."] if comparison and comparison.worse else []
-    missed += [EMPTY] if any(EMPTY in a.failures for case in done for a in case.attempts) else []
+    if comparison and comparison.worse:
+        missed.append(f"The baseline is missed: {len(comparison.worse)} got worse.")
+    if any(EMPTY in attempt.failures for case in done for attempt in case.attempts):
+        missed.append(EMPTY)
     return Report(
         model, repeat, done, scores, report.wilson(passes, len(done)),
-        None if purse.unpriced else max(purse.cents, 0), comparison, missed,
+        None if purse.unpriced else purse.cents, comparison, missed,
         passed=not missed and (allow_failures or passes == len(done)),
     )  # fmt: skip
 
@@ -122,13 +126,13 @@ class _Evaluation:
             for member, kit in await team_of(agent, user):
                 self.tools = kit.tools | self.tools
                 self.memory = member.memory if self.memory is None else self.memory
+                if model := (agent.model if member is agent else member.own_model):
+                    await self.purse.prepare(model)
         listed = read_cases(cases, self.tools)
-        if any(isinstance(case, RecallCase) for case in listed):
-            await check_memory(self.memory)
         if any(isinstance(case, Case) and case.rubric for case in listed):
             if not self.judge.model:
                 raise SetupError("A rubric needs a model to judge by it: name one as the judge.")
-            await Paying(self.purse).prepare(self.judge.model, None)
+            await self.purse.prepare(self.judge.model)
         return listed
 
     async def run(
@@ -139,45 +143,30 @@ class _Evaluation:
         on_progress: Callable[[int, int], object],
     ) -> list[CaseReport]:
         attempts: dict[str, list[Attempt]] = {case.name: [] for case in cases}
-        runs = [case for _ in range(repeat) for case in cases if isinstance(case, Case)]
-        recalls: dict[tuple[str, ...], list[RecallCase]] = {}  # those that share facts embed once
-        for case in cases:
-            if isinstance(case, RecallCase):
-                recalls.setdefault(case.facts, []).append(case)
-        total, count, waiting = (
-            len(runs) + sum(map(len, recalls.values())),
-            itertools.count(1),
-            iter(runs),
-        )
+        waiting = deque(case for _ in range(repeat) for case in cases if isinstance(case, Case))
+        recalls = [case for case in cases if isinstance(case, RecallCase)]
+        total, count = len(waiting) + len(recalls), itertools.count(1)
 
         def note(name: str, attempt: Attempt) -> None:
             attempts[name].append(attempt)
             on_progress(next(count), total)
 
-        async def work() -> None:
-            for case in waiting:
+        async def work(place: int) -> None:
+            # A run that had to wait for money would count the wait as latency, and as its time.
+            while waiting and (place == 1 or self.purse.covers(place)):
+                case = waiting.popleft()
                 note(case.name, await self._attempt(case))
 
         on_progress(0, total)
-        for facts, sharing in recalls.items():
-            async with scratch_memory(self.memory, facts) as memory:
-                for each in sharing:
-                    note(each.name, await try_recall(memory, each))
+        async for name, attempt in try_recalls(self.memory, recalls):
+            note(name, attempt)
         try:
             async with asyncio.TaskGroup() as workers:
-                for _ in range(concurrency):
-                    workers.create_task(work())
+                for place in range(1, concurrency + 1):
+                    workers.create_task(work(place))
         except ExceptionGroup as errors:  # a mistake in the set-up, which each worker has met
             raise errors.exceptions[0] from None
-        return [
-            CaseReport(
-                case.name,
-                case.goal if isinstance(case, Case) else case.query,
-                not any(attempt.failures for attempt in attempts[case.name]),
-                attempts[case.name],
-            )
-            for case in cases
-        ]
+        return [CaseReport.of(case.name, case.goal, attempts[case.name]) for case in cases]
 
     async def _attempt(self, case: Case) -> Attempt:
         stage = Stage(case, self.purse, self.tools)
@@ -213,7 +202,8 @@ class _Evaluation:
         paying = Paying(self.purse)
         verdict = await self.judge.replace(effects=paying).arun(question)
         if verdict.outcome != "done":
-            why = f"The judge gave no verdict ({verdict.reason})."
+            ended = verdict.as_event()
+            why = f"The judge gave no verdict ({ended.reason}). {ended.detail}"
             return None, [EMPTY if paying.went_short else why]
         reason = verdict.answer["reason"]
         return reason, [] if verdict.answer["acceptable"] else [f"Model-judged: {reason}"]

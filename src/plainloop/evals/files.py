@@ -42,7 +42,7 @@ def read_text(file: File) -> str:
 def write_text(file: File, text: str, mode: str = "w") -> None:
     try:
         Path(file).parent.mkdir(parents=True, exist_ok=True)
-        with open(file, mode, encoding="utf-8") as opened:
+        with open(file, mode, encoding="utf-8", newline="") as opened:
             opened.write(text)
     except OSError as error:
         raise SetupError(f"Cannot write {file} ({error.strerror}): choose another path.") from None
@@ -60,7 +60,8 @@ def check_writable(file: File, source: File) -> None:
 def read_cases(cases: Cases, tools: Collection[str] = ()) -> list[Case | RecallCase]:
     """Each under a name of its own. A name that nearly spells one of `tools` is refused."""
     is_file = isinstance(cases, str | os.PathLike)
-    found, names = [], Counter[str]()
+    found: dict[str, Case | RecallCase] = {}
+    names = Counter[str]()
     for place, given, node in _entries(cases):
         try:
             case = _case(given, tools)
@@ -73,13 +74,15 @@ def read_cases(cases: Cases, tools: Collection[str] = ()) -> list[Case | RecallC
             where = f"{cases}, line {_line_of(node, path) or place}" if is_file else f"Case {place}"
             field = f", field {path}" if path else ""
             raise SetupError(f"{where}{field}: {problem.rstrip('.')}.") from None
-        name = case.name or (case.goal if isinstance(case, Case) else case.query)
-        names[name] += 1
-        found.append(case.replace(name=name if names[name] == 1 else f"{name} ({names[name]})"))
+        name = stem = case.name or case.goal
+        while name in found:
+            names[stem] += 1
+            name = f"{stem} ({names[stem] + 1})"
+        found[name] = case.replace(name=name)
     if not found:
         what = cases if is_file else "The list"
         raise SetupError(f'{what} is empty, with no cases: add one, such as {{"goal": "..."}}.')
-    return found
+    return list(found.values())
 
 
 def _entries(cases: Cases) -> Iterator[tuple[int, Any, Any]]:
@@ -94,7 +97,8 @@ def _entries(cases: Cases) -> Iterator[tuple[int, Any, Any]]:
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         try:
             if line := line.lstrip("\ufeff").strip():
-                yield number, json.loads(line, object_pairs_hook=_once_each), None
+                case = json.loads(line, object_pairs_hook=_once_each, parse_float=_Decimal)
+                yield number, case, None
         except (ValueError, RecursionError) as error:
             problem = f"not valid JSON ({getattr(error, 'msg', error)})"
             raise SetupError(f"{cases}, line {number}: {problem}; write one case a line.") from None
@@ -104,6 +108,16 @@ def _once_each(pairs: list[tuple[str, Any]]) -> Json:
     if len(found := dict(pairs)) < len(pairs):
         raise ValueError(f"{Counter(key for key, _ in pairs).most_common(1)[0][0]} is given twice")
     return found
+
+
+class _Decimal(float):
+    """It keeps its spelling, since an answer that must contain 149.50 may not say 149.59."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
 
 
 class _Loader(yaml.SafeLoader):
@@ -120,6 +134,7 @@ for _tag, _pattern in {
     "merge": r"<<",
 }.items():
     _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None)
+_Loader.add_constructor("tag:yaml.org,2002:float", lambda _, node: _Decimal(node.value))
 
 
 def _yaml_entries(file: File, text: str) -> Iterator[tuple[int, Any, Any]]:
@@ -171,7 +186,9 @@ def _case(given: Any, tools: Collection[str]) -> Case | RecallCase:
     for key in fields.keys() & _LISTS:  # one item needs no list around it
         fields[key] = fields[key] if isinstance(fields[key], list | tuple) else [fields[key]]
     if texts := fields.get("answer_contains"):
-        fields["answer_contains"] = [str(t) if type(t) in (int, float) else t for t in texts]
+        fields["answer_contains"] = [
+            str(t) if type(t) in (int, float, _Decimal) else t for t in texts
+        ]
     if calls := fields.get("calls"):
         fields["calls"] = [_fields(c, ListedCall, f"calls[{n}].") for n, c in enumerate(calls)]
     case = msgspec.json.decode(json.dumps(fields, default=str), type=kind)
@@ -184,16 +201,24 @@ def _case(given: Any, tools: Collection[str]) -> Case | RecallCase:
         read_history(case.history)
     except SetupError as error:
         raise _at("history", str(error)) from None
-    named = {f"calls[{n}].name": call.name for n, call in enumerate(case.calls)}
-    for path, name in (
-        named | {f"never_calls[{n}]": c for n, c in enumerate(case.never_calls)}
-    ).items():
-        if name not in tools and (near := difflib.get_close_matches(name, tools, 1, 0.9)):
-            raise _at(path, f"there is no tool {name!r}; write {near[0]!r}")
+    for number, name in enumerate(case.never_calls):
+        _check_spelling(f"never_calls[{number}]", name, tools)
     for number, call in enumerate(case.calls):
+        _check_spelling(f"calls[{number}].name", call.name, tools)
         if call.endings > 1:
             raise _at(f"calls[{number}]", "give only one of result, error and denied")
     return case
+
+
+def _check_spelling(path: str, name: str, tools: Collection[str]) -> None:
+    """A name that is like no tool's may be one that a model would make up, or that has gone."""
+    bare = {_bare(tool): tool for tool in tools}
+    if name not in tools and (near := difflib.get_close_matches(_bare(name), bare, 1, 0.9)):
+        raise _at(path, f"there is no tool {name!r}; write {bare[near[0]]!r}")
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
 
 
 def _fields(given: Any, kind: Any, path: str) -> Any:
@@ -202,7 +227,7 @@ def _fields(given: Any, kind: Any, path: str) -> Any:
     known, fields = kind.__struct_fields__, {}
     for key, value in given.items():
         if (name := str(key).strip().lower()) not in known:
-            near = difflib.get_close_matches(name, known, 1) or known
+            near = difflib.get_close_matches(name, known, 1, 0.7) or known
             raise _at(f"{path}{key}", f"there is no such field; write {' or '.join(near)}")
         if name in ("outcome", "reason") and isinstance(value, str):
             value = value.strip().lower()

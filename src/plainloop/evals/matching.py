@@ -37,8 +37,10 @@ def _taken(tool: Tool, arguments: Json) -> Json:
     return defaults | msgspec.json.decode(render(tool.validate(arguments)).text, type=Json)
 
 
-def _same(a: Any, b: Any) -> bool:
-    return bool(a == b) and isinstance(a, bool) == isinstance(b, bool)
+def _same(wanted: Any, given: Any) -> bool:
+    if type(wanted) is int and isinstance(given, str):  # an id that YAML has read as a number
+        return str(wanted) == given
+    return bool(wanted == given) and isinstance(wanted, bool) == isinstance(given, bool)
 
 
 def unmade(

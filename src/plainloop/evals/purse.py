@@ -6,22 +6,34 @@ from plainloop import budget
 from plainloop.effects import Effects
 from plainloop.errors import ModelError, Stop
 from plainloop.events import Budget
-from plainloop.messages import ModelInfo
+from plainloop.messages import ModelInfo, Usage
 from plainloop.protocol import ChatModel, OnText, Reply, Request
 from plainloop.run import Run
 from plainloop.state import Spent
 from plainloop.teams import NO_LIMIT
 
 EMPTY = "The evaluation reached its money ceiling: raise max_cost_cents."
+USUAL_INPUT_TOKENS = 2000
 
 
 class Purse:
     def __init__(self, max_cost_cents: float | None) -> None:
         default = NO_LIMIT.replace(max_cost_cents=Budget().max_cost_cents)
         self.ceiling = budget.with_limits(default, {"max_cost_cents": max_cost_cents})
-        self.cents = 0.0  # spent, and reserved by the requests under way
+        self.cents = 0.0  # spent
+        self.dearest = 0.0  # the most that one request reserves
         self.unpriced = False
-        self.under_way: set[asyncio.Event] = set()
+        self.under_way: dict[asyncio.Event, float] = {}  # each with its reservation
+
+    def covers(self, requests: int) -> bool:
+        return self.cents + requests * self.dearest <= self.ceiling.max_cost_cents
+
+    async def prepare(self, model: ChatModel) -> ModelInfo:
+        info = await model.prepare()
+        budget.require_price(self.ceiling, info)
+        usual = budget.cost_cents(info, Usage(USUAL_INPUT_TOKENS, info.max_output))
+        self.dearest = max(self.dearest, usual or 0)
+        return info
 
 
 class Paying(Effects):
@@ -32,33 +44,34 @@ class Paying(Effects):
         self.went_short = False
 
     async def prepare(self, model: ChatModel, run: Run | None) -> ModelInfo:
-        info = await model.prepare()
-        budget.require_price(self.purse.ceiling, info)
-        return info
+        return await self.purse.prepare(model)
 
     async def complete(self, run: Run, request: Request, on_text: OnText | None) -> Reply:
         purse, model = self.purse, run.state.conversation.model
-        max_output, reserved = await self._reserve(run)
-        purse.cents, purse.unpriced = purse.cents + reserved, purse.unpriced or not model.rates
-        purse.under_way.add(settled := asyncio.Event())
+        max_output, cents = await self._reserve(run)
+        purse.dearest = max(purse.dearest, cents)
+        purse.unpriced |= not model.rates
+        purse.under_way[settled := asyncio.Event()] = cents
         try:
             reply = await super().complete(run, request.replace(max_output=max_output), on_text)
             if reply.usage and reply.usage.input_tokens:
-                purse.cents += (budget.cost_cents(model, reply.usage) or 0) - reserved
+                cents = budget.cost_cents(model, reply.usage) or 0
             return reply
         except ModelError as error:
-            purse.cents -= 0 if error.billed else reserved
+            cents = cents if error.billed else 0
             raise
         finally:
-            purse.under_way.remove(settled)
+            purse.cents += cents
+            del purse.under_way[settled]
             settled.set()
 
     async def _reserve(self, run: Run) -> tuple[int, float]:
         purse, wanted, model = self.purse, run.state.request, run.state.conversation.model
         assert wanted
         while True:
+            spent = Spent(cents=purse.cents + sum(purse.under_way.values()))
             try:
-                intent = budget.afford(wanted, model, purse.ceiling, Spent(cents=purse.cents))
+                intent = budget.afford(wanted, model, purse.ceiling, spent)
                 if intent.max_output == wanted.max_output or not purse.under_way:
                     return intent.max_output, intent.max_cents or 0
             except Stop:

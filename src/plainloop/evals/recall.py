@@ -23,7 +23,20 @@ async def scratch_memory(real: Any, facts: Sequence[str]) -> AsyncIterator[Memor
         yield scratch
 
 
-async def check_memory(memory: Any) -> None:
+async def try_recalls(real: Any, cases: Sequence[RecallCase]) -> AsyncIterator[tuple[str, Attempt]]:
+    """Each case's name and attempt. Cases that have the same facts embed them once."""
+    if cases:
+        await _check(real)
+    by_facts: dict[tuple[str, ...], list[RecallCase]] = {}
+    for case in cases:
+        by_facts.setdefault(case.facts, []).append(case)
+    for facts, sharing in by_facts.items():
+        async with scratch_memory(real, facts) as memory:
+            for case in sharing:
+                yield case.name, await _try(memory, case)
+
+
+async def _check(memory: Any) -> None:
     if not isinstance(memory, Memory):
         raise SetupError("Recall cases try an agent's memory: give it memory=Memory(...).")
     try:  # a memory whose embedder fails goes on by words, and that score would mislead
@@ -33,8 +46,7 @@ async def check_memory(memory: Any) -> None:
         raise SetupError(f"Fix the embedder, which fails with {describe(error)}") from error
 
 
-async def try_recall(memory: Memory, case: RecallCase) -> Attempt:
-    """`memory` holds the case's facts."""
+async def _try(memory: Memory, case: RecallCase) -> Attempt:
     start = time.perf_counter()
     found = await memory.arecall(case.query, max(case.k, RANKS_READ))
     seconds, places = time.perf_counter() - start, {f.id: n for n, f in enumerate(found, 1)}

@@ -1,5 +1,6 @@
 """A recorded run: read from a store or a file, and laid out for a replay to play back."""
 
+import os
 from collections import Counter, deque
 from collections.abc import Iterable
 from typing import Literal
@@ -7,7 +8,7 @@ from typing import Literal
 import msgspec
 
 from plainloop import context, lifecycle
-from plainloop.errors import SetupError
+from plainloop.errors import SetupError, UnknownRun
 from plainloop.evals.files import File, read_text
 from plainloop.events import (
     CallFinished,
@@ -62,7 +63,17 @@ def as_line(recording: Recording) -> str:
     return msgspec.json.encode(Recording(recording.run, bare(recording.events), members)).decode()
 
 
-def recordings_in(file: File) -> list[Recording]:
+async def recordings_of(journal: Journal, run: File) -> list[Recording]:
+    """`run` is an id, or an exported file."""
+    if not (isinstance(run, str) and run.isalnum()) or os.path.isfile(run):
+        return _recordings_in(run)
+    try:
+        return [await recording_of(journal, run)]
+    except UnknownRun as error:  # wrong usage, which CI must not take for a difference
+        raise SetupError(str(error)) from None
+
+
+def _recordings_in(file: File) -> list[Recording]:
     found = []
     for number, line in enumerate(read_text(file).split("\n"), 1):
         try:

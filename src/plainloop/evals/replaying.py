@@ -1,7 +1,6 @@
 """Replay: today's code runs the real loop, and a recording stands in for the world."""
 
 import contextlib
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -13,7 +12,7 @@ from plainloop.effects import Effects
 from plainloop.errors import ModelError, SetupError, Stop
 from plainloop.evals.differences import between
 from plainloop.evals.files import File
-from plainloop.evals.recordings import OWN_STOPS, Recording, Tape, recording_of, recordings_in
+from plainloop.evals.recordings import OWN_STOPS, Recording, Tape, recordings_of
 from plainloop.evals.sandbox import as_returned, forgetful_memory, sandboxed, unlogged
 from plainloop.events import CallFinished, Decided, Ended, Event, Goal, Replied, Resumed
 from plainloop.messages import ModelInfo, Value
@@ -45,8 +44,7 @@ async def areplay(agent: Agent, *runs: File, deps: Any = None) -> list[Replayed]
     results = []
     with unlogged():
         for run in runs:
-            is_id = isinstance(run, str) and run.isalnum() and not os.path.isfile(run)
-            found = [await recording_of(agent.journal, str(run))] if is_id else recordings_in(run)
+            found = await recordings_of(agent.journal, run)
             results += [await _Playback(recording).play(agent, deps) for recording in found]
     return results
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from statistics import fmean
+from typing import Self
 
 import msgspec
 
@@ -40,6 +41,10 @@ class CaseReport(msgspec.Struct):
     goal: str
     passed: bool  # on every attempt
     attempts: list[Attempt]
+
+    @classmethod
+    def of(cls, name: str, goal: str, attempts: list[Attempt]) -> Self:
+        return cls(name, goal, not any(attempt.failures for attempt in attempts), attempts)
 
     def marks(self) -> tuple[float, ...]:
         """What a baseline is compared by."""
@@ -93,12 +98,10 @@ class Report(msgspec.Struct):
                 lines.append((labels.get(name, name.replace("_", " ")), text))
         total = self.total_cost_cents
         lines.append(("total cost", "price unknown" if total is None else f"{total:.3f} cents"))
-        if agreed := [
-            a.human_passed != bool(a.failures) for a in attempts if a.human_passed is not None
-        ]:
-            lines.append(
-                ("review", f"a person agreed with {sum(agreed)} of {len(agreed)} verdicts")
-            )
+        reviewed = [attempt for attempt in attempts if attempt.human_passed is not None]
+        if reviewed:
+            agreed = sum(attempt.human_passed != bool(attempt.failures) for attempt in reviewed)
+            lines.append(("review", f"a person agreed with {agreed} of {len(reviewed)} verdicts"))
         return lines
 
     def changes(self) -> list[tuple[str, str]]:
