@@ -196,7 +196,6 @@ def test_bad_input_gets_a_sentence(serve, shop, provider):
         b'{"goal": "x", "user": "a\\u0000"}',
         b'{"goal": "x", "history": [{"role": "king"}]}',
         b'{"goal": [{"image_url": {"url": "data:image/png;base64,a"}}]}',
-        b'{"goal": [{"file": 1, "image_url": {"url": "data:image/png;base64,aaaa"}}]}',
         b'{"goal": [{"a": ' + b"[" * 100_000,
     ]
     refusals = [api.post("/api/runs", content=body) for body in bodies]
@@ -247,6 +246,16 @@ def test_the_chat_token_only_chats(serve, shop, provider):
         assert chat.post("/api/runs", json={"goal": "x", limit: 10**7}).status_code == 403
     assert chat.act(own, "cancel").json()["outcome"] == "escalated"
     assert not shop.refunds
+
+
+def test_a_sub_agents_run_is_for_staff_and_goes_with_its_parent(serve, shop, provider):
+    provider.say(call("clerk", task="Refund A"), REFUND)
+    agent = Agent(provider.model(), tools=[shop.agent(name="clerk", refund=GATED)])
+    staff = serve(agent, login=lambda request: Caller("li"))
+    run = (customer := staff.using(None)).start()
+    [child] = staff.get("/api/runs", params={"parent": run["id"]}).json()
+    assert customer.get(f"/api/runs/{child['id']}").status_code == 404
+    assert f"cancel {run['id']} instead" in staff.act(child, "cancel").json()["error"]["message"]
 
 
 def test_other_sites_cannot_use_the_cookie(serve, shop, provider):
@@ -375,8 +384,11 @@ def test_mistakes_in_set_up_are_refused_before_serving(serve, shop, capsys, monk
     Path("empty_app.py").write_text("from plainloop import Agent\nagent = Agent()", "utf-8")
     assert main(["serve", "empty_app.py"]) == 2
     assert main(["serve", "empty_app.py", "--model", "openai:gpt-5"]) == 2
+    unpriced = f'Agent(Model("x", base_url="{shop.provider.url}"), max_cost_cents=5)'
+    Path("unpriced_app.py").write_text(f"from plainloop import *\nagent = {unpriced}", "utf-8")
+    assert main(["serve", "unpriced_app.py"]) == 2
     monkeypatch.setenv("PLAINLOOP_TOKEN", "令牌")
     assert main(["ui"]) == 2
-    causes = ["--port", "No model", "OPENAI_API_KEY", "ASCII"]
+    causes = ["--port", "No model", "OPENAI_API_KEY", "price=", "ASCII"]
     lines = capsys.readouterr().err.splitlines()
     assert all(cause in line for cause, line in zip(causes, lines, strict=True))

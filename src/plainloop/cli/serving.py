@@ -7,6 +7,7 @@ import secrets
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
+from plainloop import wiring
 from plainloop.agent import Agent
 from plainloop.cli import apps
 from plainloop.cli.options import Commands, add_command
@@ -50,10 +51,8 @@ def serve(args: argparse.Namespace) -> int:
     agent.runs(limit=1)
     if app.runner.workers:
         say(f"Runs go to the workers: start some with `plainloop worker {args.app}`.")
-    elif agent.model:
-        block_on(agent.model.prepare())  # a missing key is refused now
-    elif agent.needs_model:
-        raise SetupError("No model is chosen: pass --model local, or set PLAINLOOP_MODEL.")
+    else:
+        block_on(wiring.check_models(agent))  # a missing key or price is refused now
     return _serve(app, args, chat_token)
 
 

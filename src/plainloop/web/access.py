@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from plainloop.errors import SetupError
+from plainloop.journal import RunRecord
 from plainloop.redaction import conceal
 from plainloop.threads import resolved
 
@@ -68,10 +69,12 @@ class Access:
         """The chat token names no user, so the id that it is given is its proof of ownership."""
         return run_id if caller.staff or caller.name else f"{run_id}.{self._sign(f'run {run_id}')}"
 
-    def may_see(self, caller: Caller, given_id: str, owner: str | None) -> bool:
-        if caller.staff or caller.name:
-            return caller.staff or caller.name == owner
-        return _same(given_id, self.id_for(caller, given_id.partition(".")[0]))
+    def may_see(self, caller: Caller, given_id: str, run: RunRecord) -> bool:
+        if caller.staff or run.parent:  # a sub-agent's words were not meant for the customer
+            return caller.staff
+        if caller.name:
+            return caller.name == run.user
+        return _same(given_id, self.id_for(caller, run.id))
 
     def _sign(self, text: str) -> str:
         return hmac.new(self._key, text.encode(), "sha256").hexdigest()[:32]

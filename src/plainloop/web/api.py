@@ -103,73 +103,65 @@ class Run(Struct):
     changed: bool = False
 
 
-async def start(visit: Visit) -> Response:
+async def start(visit: Visit, body: Start) -> Response:
     """Start a run. You get 202 at once; with `wait`, its result; with `stream`, its events."""
-    body = await visit.body(Start)
     live = await visit.start(body.goal, body.history, body.user, body.thread, body.given())
     if body.stream:
         return event_stream(_frames(visit, live.run_id, START, live))
     return as_json(await _view(visit, live.run_id, wait=body.wait), 200 if body.wait else 202)
 
 
-async def runs(visit: Visit) -> list[RunRecord]:
+async def runs(visit: Visit, asked: Listing) -> list[RunRecord]:
     """List runs, newest first. For the next page, give the last id as `before`."""
-    return await visit.agent.aruns(**msgspec.structs.asdict(visit.query(Listing)))
+    return await visit.agent.aruns(**msgspec.structs.asdict(asked))
 
 
 async def run(visit: Visit) -> Json:
     """A run's result so far."""
-    return await _view(visit, (await visit.record()).id)
+    return await _view(visit, visit.run.id)
 
 
-async def follow(visit: Visit) -> Response:
+async def follow(visit: Visit, asked: Following) -> Response:
     """A run's events, after `Last-Event-ID` or `after`. The last has the type `Result`."""
-    last = visit.request.headers.get("last-event-id") or visit.query(Following).after
+    last = visit.request.headers.get("last-event-id") or asked.after
     if not (place := re.fullmatch(r"(?:(\d{1,12})(?:\.(\d{1,12}))?)?", last)):
         raise SetupError("Give the id of the last event as it was sent, such as 12 or 12.3.")
     after = int(place[1] or -1), int(place[2] or 0)
-    return event_stream(_frames(visit, (await visit.record()).id, after))
+    return event_stream(_frames(visit, visit.run.id, after))
 
 
-async def approve(visit: Visit) -> Json:
+async def approve(visit: Visit, body: Approve) -> Json:
     """Let a waiting call run; with `arguments`, as corrected. A call in doubt runs again."""
-    body = await visit.body(Approve)
     return await _decide(visit, body, approve={body.call: body.arguments})
 
 
-async def deny(visit: Visit) -> Json:
+async def deny(visit: Visit, body: Deny) -> Json:
     """Refuse a waiting call. The model is told the reason."""
-    body = await visit.body(Deny)
     return await _decide(visit, body, deny={body.call: body.reason})
 
 
-async def settle(visit: Visit) -> Json:
+async def settle(visit: Visit, body: Settle) -> Json:
     """Record what a call in doubt really did. It does not run again."""
-    body = await visit.body(Settle)
     return await _decide(visit, body, results={body.call: body.result})
 
 
-async def resume(visit: Visit) -> Json:
+async def resume(visit: Visit, body: Resume) -> Json:
     """Go on after an escalation, with new totals. With `seq`, only if it has that many events."""
-    body, run_id = await visit.body(Resume), (await visit.record()).id
-    changed = await visit.runner.resume(run_id, (), body.seq, **body.given())
-    return await _view(visit, run_id, wait=body.wait) | {"changed": changed}
+    changed = await visit.runner.resume(visit.run.id, (), body.seq, **body.given())
+    return await _view(visit, visit.run.id, wait=body.wait) | {"changed": changed}
 
 
-async def cancel(visit: Visit) -> Json:
+async def cancel(visit: Visit, body: Cancel) -> Json:
     """Stop a run, withdraw its questions, or close its escalation. `seq` is as for resuming."""
-    body, record = await visit.body(Cancel), await visit.record()
-    if record.parent:
-        raise SetupError(f"Run {record.id} is a sub-agent's: cancel {record.parent} instead.")
     # Whether an escalation has been dealt with is for staff to say.
-    allowed = visit.caller.staff or record.outcome != "escalated"
-    changed = allowed and await visit.runner.cancel(record.id, body.seq)
-    return await _view(visit, record.id) | {"changed": changed}
+    allowed = visit.caller.staff or visit.run.outcome != "escalated"
+    changed = allowed and await visit.runner.cancel(visit.run.id, body.seq)
+    return await _view(visit, visit.run.id) | {"changed": changed}
 
 
 async def case(visit: Visit) -> Response:
     """The run as a file of one case, for `plainloop eval`."""
-    state = await lifecycle.load(visit.agent.journal, (await visit.record()).id)
+    state = await lifecycle.load(visit.agent.journal, visit.run.id)
     headers = {"Content-Disposition": f'attachment; filename="case-{state.id}.jsonl"'}
     return Response(msgspec.json.encode(case_from(state)) + b"\n", 200, headers, "application/json")
 
@@ -181,15 +173,14 @@ async def forget(visit: Visit) -> Json:
 
 
 async def _decide(visit: Visit, body: Approve | Deny | Settle, **decision: Any) -> Json:
-    run_id, by = (await visit.record()).id, visit.caller.name or body.by or "web"
+    run_id, by = visit.run.id, visit.caller.name or body.by or "web"
     changed = await visit.runner.resume(run_id, [body.call], None, by=by, **decision)
     return await _view(visit, run_id, wait=body.wait) | {"changed": changed}
 
 
 async def _view(visit: Visit, run_id: str, *, wait: bool = False) -> Json:
     if wait:
-        async for _ in visit.runner.follow(run_id):
-            pass
+        await visit.runner.wait(run_id)
     result = await visit.agent.aresult(run_id)
     fields = {n: v for n, v in result.to_dict().items() if visit.caller.staff or n in _PUBLIC}
     return fields | {"id": visit.app.access.id_for(visit.caller, run_id), "text": str(result)}

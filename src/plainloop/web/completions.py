@@ -41,9 +41,8 @@ async def model(visit: Visit) -> Json:
     return _model(visit, visit.request.path_params["model"])
 
 
-async def complete(visit: Visit) -> Json | Response:
+async def complete(visit: Visit, body: Completion) -> Json | Response:
     """Run the agent on the last message, with those before it as history."""
-    body = await visit.body(Completion)
     *history, last = body.messages
     name = _model(visit, body.model)["id"]
     if last.get("role") != "user":
@@ -55,8 +54,7 @@ async def complete(visit: Visit) -> Json | Response:
         with_usage = bool(body.stream_options and body.stream_options.include_usage)
         head["object"] = "chat.completion.chunk"
         return event_stream(_chunks(visit, live, head, with_usage))
-    async for _ in visit.runner.follow(live.run_id, live=live):
-        pass
+    await visit.runner.wait(live.run_id, live)
     result = await visit.agent.aresult(live.run_id)
     message = {"role": "assistant", "content": str(result)}
     choices = [{"index": 0, "message": message, "finish_reason": "stop"}]

@@ -44,8 +44,7 @@ class View(msgspec.Struct):
     zone: Annotated[int, msgspec.Meta(ge=-1440, le=1440)] = 0  # minutes behind UTC
 
 
-async def runs(visit: Visit) -> Response:
-    asked = visit.query(Listing)
+async def runs(visit: Visit, asked: Listing) -> Response:
     filters: Any = msgspec.structs.asdict(asked) | {"limit": asked.limit + 1}
     found = await visit.agent.aruns(**filters)
     if asked.search and not found:
@@ -53,9 +52,8 @@ async def runs(visit: Visit) -> Response:
     return _page(visit, "runs", asked=asked, runs=found[: asked.limit], more=found[asked.limit :])
 
 
-async def chart(visit: Visit) -> Response:
+async def chart(visit: Visit, asked: View) -> Response:
     """On its own, since it reads every run of the month and the list need not wait for that."""
-    asked = visit.query(View)
     first = ((time.time() - asked.zone * 60) // 86400 - DAYS + 1) * 86400
     days = [Counter[str]() for _ in range(DAYS)]
     for total in await visit.agent.journal.days(first + asked.zone * 60, asked.agent, asked.user):
@@ -66,14 +64,14 @@ async def chart(visit: Visit) -> Response:
 
 
 async def run(visit: Visit) -> Response:
-    state = await lifecycle.load(visit.agent.journal, (await visit.record()).id)
+    state = await lifecycle.load(visit.agent.journal, visit.run.id)
     graph = getattr(visit.agent, "graph", None) if state.started.agent == visit.agent.name else None
     rows = await timeline.rows(visit.agent.journal, state)
     return _page(visit, "run", state=state, rows=rows, nodes=graph.nodes if graph else {})
 
 
 async def event(visit: Visit) -> Response:
-    run_id, seq = (await visit.record()).id, visit.request.path_params["seq"]
+    run_id, seq = visit.run.id, visit.request.path_params["seq"]
     thread = await lifecycle.read_with_thread(visit.agent.journal, run_id)
     if not (since := [each for each in thread if each.run_id == run_id][seq:]):
         raise HTTPException(404, f"Run {run_id} has no event {seq}.")
@@ -97,18 +95,17 @@ async def inbox(visit: Visit) -> Response:
     return _page(visit, "inbox", groups=groups, more=more)
 
 
-async def chat(visit: Visit) -> Response:
+async def chat(visit: Visit, asked: View) -> Response:
     if visit.app.read_only:
         raise HTTPException(404, "To chat, start `plainloop serve APP`.")
-    asked = visit.query(View)
     thread = asked.thread or secrets.token_hex(6)
     found = await visit.agent.aruns(thread=thread, user=asked.user, limit=SHOWN)
     turns = await _states(visit, [record for record in found if record.user == asked.user])
     return _page(visit, "chat", thread=thread, user=asked.user or "", turns=turns)
 
 
-async def memory(visit: Visit) -> Response:
-    asked, kept = visit.query(View), visit.agent.memory
+async def memory(visit: Visit, asked: View) -> Response:
+    kept = visit.agent.memory
     if not hasattr(kept, "afacts"):
         return _page(visit, "memory", asked=asked, facts=None)
     if asked.search:
@@ -195,11 +192,11 @@ def _moment(at: float) -> Markup:
 
 
 ENDPOINTS = [
-    Endpoint("GET", "/", runs),
-    Endpoint("GET", "/chart", chart),
+    Endpoint("GET", "/", runs, Listing),
+    Endpoint("GET", "/chart", chart, View),
     Endpoint("GET", "/runs/{run}", run),
     Endpoint("GET", "/runs/{run}/{seq:int}", event),
     Endpoint("GET", "/inbox", inbox),
-    Endpoint("GET", "/chat", chat),
-    Endpoint("GET", "/memory", memory),
+    Endpoint("GET", "/chat", chat, View),
+    Endpoint("GET", "/memory", memory, View),
 ]

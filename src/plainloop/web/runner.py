@@ -136,6 +136,10 @@ class Runner:
                 return
             yield [(place, event) for place, event in batch if place > after]
 
+    async def wait(self, run_id: str, live: Live | None = None) -> None:
+        async for _ in self.follow(run_id, live=live):
+            pass
+
     async def _batches(self, run_id: str, live: Live) -> AsyncGenerator[Batch, None]:
         if live.events and (first := live.events[0][1].seq):
             yield _placed((await self.agent.aevents(run_id))[:first])

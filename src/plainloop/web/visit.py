@@ -13,7 +13,7 @@ from starlette.responses import Response, StreamingResponse
 from plainloop import lifecycle
 from plainloop.budget import with_limits
 from plainloop.errors import PlainloopError, SetupError
-from plainloop.history import Content, read_content
+from plainloop.history import Content
 from plainloop.journal import RunRecord
 from plainloop.messages import Json
 from plainloop.web.access import Caller
@@ -28,6 +28,8 @@ HEARTBEAT = b": \n\n"
 
 
 class Visit:
+    run: RunRecord  # the one in the path, which the caller may see
+
     def __init__(self, app: "App", request: Request, caller: Caller) -> None:
         self.app, self.request, self.caller = app, request, caller
         self.runner, self.agent = app.runner, app.runner.agent
@@ -53,15 +55,12 @@ class Visit:
         except (ValueError, RecursionError, msgspec.DecodeError) as error:
             raise SetupError(f"Correct the request's JSON: {error}.") from None
 
-    async def record(self) -> RunRecord:
-        """The run in the path. One that is not the caller's looks like one that does not exist."""
-        given = self.request.path_params["run"]
-        found = await self.agent.aruns(id=given.partition(".")[0])
-        if not (found and self.app.access.may_see(self.caller, given, found[0].user)):
-            raise lifecycle.unknown_run(given)
-        if found[0].parent and not self.caller.staff:
-            raise lifecycle.unknown_run(given)
-        return found[0]
+    async def find_run(self, given: str) -> RunRecord:
+        """One that is not the caller's looks like one that does not exist."""
+        for found in await self.agent.aruns(id=given.partition(".")[0]):
+            if self.app.access.may_see(self.caller, given, found):
+                return found
+        raise lifecycle.unknown_run(given)
 
     async def start(
         self, goal: Content, history: list[Json], user: str | None, thread: str | None, limits: Any
@@ -78,9 +77,8 @@ class Visit:
                 thread = f"chat:{thread}"
         if max(len(user or ""), len(thread or "")) > 200:
             raise SetupError("Name the user and the thread in at most 200 characters.")
-        text, media = read_content(goal)
         options = {"history": history, "user": user, "thread": thread}
-        return await self.runner.start([text, *media], **options, **limits)
+        return await self.runner.start(goal, **options, **limits)
 
 
 class Endpoint(NamedTuple):
@@ -88,8 +86,8 @@ class Endpoint(NamedTuple):
 
     method: str
     path: str
-    handler: Callable[[Visit], Awaitable[Any]]
-    takes: Any = None  # the query of a GET, or else the body
+    handler: Callable[..., Awaitable[Any]]
+    takes: Any = None  # the query of a GET, or else the body: the handler's second argument
     gives: Any = None
     streams: bool = False
     staff_only: bool = True
@@ -99,7 +97,14 @@ class Endpoint(NamedTuple):
         visit.request = request
         if self.staff_only and not visit.caller.staff:
             raise HTTPException(403, "This is for staff: use the approver's token.")
-        answer = await self.handler(visit)
+        if "run" in request.path_params:
+            visit.run = await visit.find_run(request.path_params["run"])
+        if not self.takes:
+            answer = await self.handler(visit)
+        elif self.method == "GET":
+            answer = await self.handler(visit, visit.query(self.takes))
+        else:
+            answer = await self.handler(visit, await visit.body(self.takes))
         return answer if isinstance(answer, Response) else as_json(answer)
 
 
