@@ -5,6 +5,7 @@ import tomllib
 from importlib.resources import files
 
 import pytest
+from provider import Say
 
 from plainloop import Agent, Model, SetupError
 from plainloop.budget import cost_cents
@@ -89,6 +90,7 @@ def test_an_hour_of_cache_costs_double():
         ("siliconflow:Qwen/Qwen3-8B", {}),
         ("ollama:gpt-oss:120b-cloud", {}),
         ("openai:gpt-5", {"service_tier": "priority"}),
+        ("openrouter:openai/gpt-4o-mini", {"models": ["openai/gpt-4o"]}),
         ("gpt-5", {"base_url": "http://127.0.0.1:8000/v1"}),
     ],
 )
@@ -111,3 +113,30 @@ def test_a_listed_window_does_not_refuse_a_prompt_that_fits(provider):
     provider.say("Read.")
     agent = Agent(provider.model("deepseek:deepseek-chat", price=None))  # listed with 64,000
     assert agent.run("word " * 70_000).answer == "Read."
+
+
+@pytest.mark.parametrize(
+    ("name", "reasoning", "total", "output"),
+    [
+        ("xai:m", 50, None, 150),
+        ("xai:m", 50, 1150, 150),
+        ("deepseek:m", 50, None, 100),
+        ("test", 500, None, 600),
+        ("gemini:m", None, 1600, 600),
+    ],
+)
+def test_reasoning_is_billed_once(provider, go, name, reasoning, total, output):
+    usage = {"prompt_tokens": 1000, "completion_tokens": 100, "total_tokens": total}
+    details = {"completion_tokens_details": {"reasoning_tokens": reasoning}}
+    provider.say(Say("Hi", usage=usage | details))
+    result = go(Agent(provider.model(name, price=(0, 10))))
+    assert result.cost_cents == pytest.approx(output / 1000)
+
+
+@pytest.mark.parametrize(
+    "usage", [{"prompt_tokens": 5}, {"prompt_tokens": -9000, "completion_tokens": 1}]
+)
+def test_an_impossible_bill_is_replaced_by_an_estimate(provider, usage):
+    provider.say(Say("word " * 100, usage=usage))
+    spent = Agent(provider.model()).run("Go").usage
+    assert spent.input_tokens > 100 and 100 <= spent.output_tokens < 1000

@@ -216,6 +216,7 @@ def test_a_pdf_for_a_provider_that_takes_none(provider):
 
 
 def test_a_fixed_temperature_is_left_out_with_a_warning(provider, caplog):
+    caplog.set_level("WARNING", "plainloop")  # a test of the command line may have raised it
     assert "temperature" not in sent(provider, "kimi:kimi-k2.5", temperature=0)
     assert "takes no temperature" in caplog.text
 
@@ -298,3 +299,29 @@ def test_headers_say_whether_and_when_to_retry():
     assert classify(402, b"", {"retry-after": "1.5"}).kind == "transient"
     assert classify(429, b"", {"retry-after-ms": "250", "retry-after": "1"}).retry_after == 0.25
     assert classify(429, b"", {"retry-after": "Wed, 21 Oct 2015 07:28:00 GMT"}).retry_after == 0
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        ("name", None),
+        ("api_key", 12345678),
+        ("base_url", 8000),
+        ("timeout", "30"),
+        ("retries", None),
+        ("max_output", 100.5),
+        ("context_window", 0),
+        ("tool_mode", "json"),
+        ("fallback", ["openai:a", "openai:b"]),
+        ("extra_body", "{}"),
+        ("cache_control", "1h"),
+    ],
+)
+def test_a_wrong_setting_is_named(option, value):
+    with pytest.raises(SetupError, match=f"{option} must be"):
+        Model(**{"name": "anthropic:m", option: value})
+
+
+def test_a_thinking_budget_stays_within_the_cap_whatever_the_models_name(provider):
+    request = sent(provider, "siliconflow:m-instruct", thinking_budget=9000, max_output=1000)
+    assert request[MT] + request["thinking_budget"] == 1000

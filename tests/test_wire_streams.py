@@ -5,17 +5,17 @@ import itertools
 import json
 
 import pytest
-from formats import MODELS, RESPOND, Server, Turn
+from formats import MODELS, RESPOND, Server, Turn, named_events
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from provider import Raw, Say, call, delta, sse
-from yarl import URL
 
+from plainloop import Agent
 from plainloop.messages import Message
 from plainloop.models.anthropic import MessagesWire
 from plainloop.models.chat import ChatWire
+from plainloop.models.endpoint import resolve
 from plainloop.models.markup import TextFilter, split_thinking
-from plainloop.models.providers import COMPATIBLE
 from plainloop.models.responses import ResponsesWire
 from plainloop.models.sse import EventParser
 from plainloop.protocol import Request
@@ -36,7 +36,7 @@ turns = st.builds(
 
 
 def read(format, chunks):
-    wire = WIRES[format](COMPATIBLE, URL("http://127.0.0.1"), "m", None, 1, {})
+    wire = WIRES[format](resolve("m", "http://127.0.0.1"), 1, {})
     streamed, parser = [], EventParser()
     reader = wire.reader(streamed.append)
     for chunk in chunks:
@@ -67,7 +67,8 @@ def ask(server, stream):
 def test_any_stream_cut_anywhere(format, turn, newline, data):
     clean = stream_of(format, turn)
     sent = b"\xef\xbb\xbf" + clean.replace(b"\n\n", b"\n\n: keep-alive\n\n").replace(b"\n", newline)
-    cuts = sorted(data.draw(st.lists(st.integers(0, len(sent)), max_size=30)))
+    # A fixed range, since the ids in a stream, and so its length, differ from one try to the next.
+    cuts = sorted(n % len(sent) for n in data.draw(st.lists(st.integers(0, 9999), max_size=30)))
     reply, streamed = read(format, [sent[a:b] for a, b in itertools.pairwise([0, *cuts, None])])
     assert reply == read(format, [clean])[0] and reply.text == streamed == turn.text
     assert calls_of(reply) == [(c["id"], "f", json.loads(c["arguments"])) for c in turn.calls]
@@ -219,3 +220,10 @@ def test_the_vendors_clients_read_our_servers_as_we_do(format, stream, monkeypat
         server.say(TURN, TURN)
         theirs, ours = by_sdk[format](server.url, stream), ask(server, stream)
     assert theirs == (ours.text, calls_of(ours), ours.usage.input_tokens, ours.usage.output_tokens)
+
+
+def test_a_messages_stream_may_end_with_no_stop_reason():
+    piece = {"type": "content_block_delta", "index": 0, "delta": {"text": "好"}}
+    with Server("messages") as server:
+        server.say(named_events(piece, {"type": "message_stop"}))
+        assert list(Agent(server.model()).stream("Go"))[-1].result.answer == "好"

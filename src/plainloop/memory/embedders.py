@@ -1,14 +1,12 @@
 """From `embed=` to unit vectors, each under the name of the model that made it."""
 
-import asyncio
+import functools
 import hashlib
 import math
 import random
 from array import array
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
-
-import msgspec
+from typing import Any
 
 from plainloop.errors import ModelError, SetupError
 from plainloop.memory.index import mean_and_spread, similarity
@@ -16,12 +14,7 @@ from plainloop.models.model import Model
 from plainloop.text import head
 from plainloop.threads import in_thread, resolved
 
-if TYPE_CHECKING:
-    from plainloop.models.http import Address
-
 MAX_TOKENS = 480  # many embedding models refuse more than 512
-TIMEOUT = 30
-RETRIES = 2
 PROBE = "Which model turns this sentence into a vector? 这句话是哪个模型变成向量的？"
 
 # What a query scores against these shows what "unrelated" is, on this embedder's own scale.
@@ -51,8 +44,10 @@ class Embedder:
 
             self._function, self.rerank, self._model = local.embed, local.rerank, local.EMBEDDER
         elif isinstance(embed, str | Model):
-            endpoint = _Endpoint(Model(embed) if isinstance(embed, str) else embed)
-            self._function, self._model = endpoint.embed, endpoint.name
+            model = Model(embed) if isinstance(embed, str) else embed
+            place = hashlib.sha256(str(model.base_url).encode())  # it may hold a password
+            self._function = functools.partial(_from_endpoint, model)
+            self._model = f"{model.name} {place.hexdigest()[:8]}"
         elif callable(embed):
             self._function, self._model = embed, ""
         else:
@@ -97,48 +92,7 @@ def _normalise(vectors: Any, count: int) -> list[bytes]:
     return [array("f", [value / length for value in vector]).tobytes() for vector, length in pairs]
 
 
-class _Item(msgspec.Struct):
-    embedding: list[float]
-    index: int = 0
+async def _from_endpoint(model: Model, texts: list[str]) -> list[list[float]]:
+    from plainloop.models import embeddings  # with the HTTP client, so late
 
-
-class _Answer(msgspec.Struct):
-    data: list[_Item]
-
-
-class _Endpoint:
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self._address: Address | None = None
-        # Hashed, since an address may hold a password.
-        self.name = f"{model.name} {hashlib.sha256(str(model.base_url).encode()).hexdigest()[:8]}"
-
-    async def embed(self, texts: list[str]) -> list[list[float]]:
-        from plainloop.models.endpoint import resolve
-        from plainloop.models.http import Address
-
-        model, vectors = self._model, []
-        at = resolve(model.name, model.base_url, model._api_key)
-        url = at.url.with_path(f"{at.url.path.rstrip('/')}/embeddings", keep_query=True)
-        options = {"model": at.model, "encoding_format": "float", **model._options}
-        headers = at.headers | options.pop("extra_headers", {})
-        self._address = self._address or Address(url, headers, min(model._timeout, TIMEOUT))
-        size = 256 if url.host == "api.openai.com" else 10  # DashScope refuses 11
-        for start in range(0, len(texts), size):
-            body = msgspec.json.encode(options | {"input": texts[start : start + size]})
-            items = msgspec.json.decode(await self._post(self._address, body), type=_Answer).data
-            vectors += [item.embedding for item in sorted(items, key=lambda item: item.index)]
-        return vectors
-
-    async def _post(self, address: "Address", body: bytes) -> bytes:
-        retries = min(self._model._retries, RETRIES)
-        for attempt in range(retries):
-            try:
-                return await address.post(body, lambda event: None) or b""
-            except ModelError as error:
-                # Words can answer meanwhile, so we sit through no long pause or second timeout.
-                pause = error.retry_after or 0.25 * 2**attempt
-                if error.kind != "transient" or error.billed or pause > 5:
-                    raise
-                await asyncio.sleep(pause)
-        return await address.post(body, lambda event: None) or b""
+    return await embeddings.embed(model, texts)

@@ -1,12 +1,10 @@
 """Anthropic's Messages format."""
 
 import base64
-from typing import Any
-
-import msgspec
+from typing import Any, ClassVar
 
 from plainloop.messages import Call, Finish, Json, Media, Message, Usage
-from plainloop.models.wire import Part, Reader, Wire, as_text, raw
+from plainloop.models.wire import Part, Reader, Wire, as_text, decode, named, raw, typed_event
 from plainloop.protocol import OnText, Reply, Request
 
 MIN_THINKING = 1024
@@ -17,17 +15,14 @@ _FINISH: dict[str, Finish] = {
     "pause_turn": "length",
     "refusal": "refused",
 }
-_decode = msgspec.json.Decoder(Json).decode
 
 
 class MessagesWire(Wire):
     path = "/v1/messages"
-
-    def headers(self, key: str | None) -> dict[str, str]:
-        return super().headers(key) | {"anthropic-version": "2023-06-01"}
+    headers: ClassVar = {"anthropic-version": "2023-06-01"}
 
     def reader(self, on_text: OnText | None) -> Reader:
-        return _MessagesReader(self.origin, on_text)
+        return _MessagesReader(self, on_text)
 
     def opening(self, request: Request) -> Json:
         body: Json = {"model": self.model, "messages": []} | self.options
@@ -36,11 +31,7 @@ class MessagesWire(Wire):
             mark = {key: body[key] for key in ["cache_control"] if key in body}
             body["system"] = raw([{"type": "text", "text": request.instructions} | mark])
         if request.tools:
-            specs = (
-                {"name": spec.name, "description": spec.description, "input_schema": spec.schema}
-                for spec in request.tools
-            )
-            body["tools"] = raw(list(specs))
+            body["tools"] = raw([named(s) | {"input_schema": s.schema} for s in request.tools])
             if not request.parallel:
                 body["tool_choice"] = {"type": "auto", "disable_parallel_tool_use": True}
         config = {"effort": body.pop("reasoning_effort")} if "reasoning_effort" in body else {}
@@ -95,16 +86,16 @@ def _content(text: str, attached: tuple[Media, ...]) -> list[Json]:
 
 
 class _MessagesReader(Reader):
-    def __init__(self, origin: str, on_text: OnText | None) -> None:
-        super().__init__(origin, on_text)
+    def __init__(self, wire: Wire, on_text: OnText | None) -> None:
+        super().__init__(wire, on_text)
         self._blocks: dict[int, Json] = {}
         self._pieces: dict[tuple[int, str], list[str]] = {}  # by block and field
         self._usage: Json = {}
         self._stop: str | None = None
 
     def event(self, data: bytes) -> None:
-        event = _decode(data) if data.strip() not in (b"", b"[DONE]") else {}
-        match event.get("type", "error" if event else ""):
+        kind, event = typed_event(data)
+        match kind:
             case "content_block_delta":
                 self._blocks.setdefault(event["index"], {"type": "text"})
                 for field, piece in event["delta"].items():
@@ -119,11 +110,13 @@ class _MessagesReader(Reader):
             case "message_delta":
                 self._stop = event["delta"].get("stop_reason") or self._stop
                 self._count(event)
+            case "message_stop":
+                self._stop = self._stop or "end_turn"
             case "error":
                 raise self.failure(event)
 
     def body(self, data: bytes) -> None:
-        message = _decode(data)
+        message = decode(data)
         if not isinstance(message.get("content"), list):
             raise self.failure(message)
         self._blocks = dict(enumerate(message["content"]))

@@ -9,7 +9,7 @@ from plainloop.history import as_openai, media_part
 from plainloop.messages import Call, Finish, Json, Media, Message, Reasoning
 from plainloop.models import schemas
 from plainloop.models.markup import split_thinking
-from plainloop.models.wire import Reader, Wire, as_text, openai_usage, raw
+from plainloop.models.wire import Reader, Wire, as_text, named, openai_usage, raw
 from plainloop.protocol import OnText, Reply, Request
 
 _FINISH: dict[str, Finish] = {
@@ -27,7 +27,7 @@ class ChatWire(Wire):
     path = "/chat/completions"
 
     def reader(self, on_text: OnText | None) -> Reader:
-        return _ChatReader(self.origin, on_text)
+        return _ChatReader(self, on_text)
 
     def opening(self, request: Request) -> Json:
         provider = self.provider
@@ -35,10 +35,7 @@ class ChatWire(Wire):
         body: Json = {"model": self.model, "messages": system if request.instructions else []}
         if request.tools:
             fit = schemas.simple if provider.simple_schemas else dict
-            specs = (
-                {"name": spec.name, "description": spec.description, "parameters": fit(spec.schema)}
-                for spec in request.tools
-            )
+            specs = (named(spec) | {"parameters": fit(spec.schema)} for spec in request.tools)
             body["tools"] = raw([{"type": "function", "function": spec} for spec in specs])
             if provider.parallel_default not in (None, request.parallel):
                 body["parallel_tool_calls"] = request.parallel
@@ -67,7 +64,8 @@ class ChatWire(Wire):
     def closing(self, request: Request, stream: bool) -> Json:
         provider, room = self.provider, request.max_output
         body: Json = {provider.cap: room}
-        if self.thinks and provider.thinking_cap:  # the two caps share what was reserved
+        if provider.thinking_cap and (self.thinks or self.thinking_budget):
+            # The two caps share what was reserved.
             wanted = self.thinking_budget or min(max(room // 2, 128), 32_768)
             thinking = wanted if 0 < wanted < room else room // 2
             body = {provider.cap: room - thinking, provider.thinking_cap: thinking}
@@ -194,8 +192,8 @@ class _PartialCall:
 
 
 class _ChatReader(Reader):
-    def __init__(self, origin: str, on_text: OnText | None) -> None:
-        super().__init__(origin, on_text)
+    def __init__(self, wire: Wire, on_text: OnText | None) -> None:
+        super().__init__(wire, on_text)
         self._text: list[str] = []
         self._calls: list[_PartialCall] = []
         self._by_index: dict[int | None, _PartialCall] = {}
@@ -291,8 +289,9 @@ class _ChatReader(Reader):
             state["calls"] = extras
         details = self._reasoning.get("reasoning_details")
         signed = details is not None and any(detail.get("signature") for detail in details)
-        usage = openai_usage(self._usage, "prompt_tokens", "completion_tokens")
-        reasoning = Reasoning(self.origin, state, signed) if state else None
+        apart = self.wire.provider.reasoning_apart
+        usage = openai_usage(self._usage, "prompt_tokens", "completion_tokens", apart)
+        reasoning = Reasoning(self.wire.origin, state, signed) if state else None
         return Reply(text, calls, self._finish, usage, reasoning)
 
 

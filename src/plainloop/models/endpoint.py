@@ -22,7 +22,9 @@ class Endpoint(NamedTuple):
     @property
     def headers(self) -> dict[str, str]:
         """Those that carry the key."""
-        return self.provider.key_headers(self.key)
+        name = self.provider.key_header
+        scheme = "Bearer " if name == "Authorization" else ""
+        return {name: scheme + self.key} if self.key else {}
 
 
 def resolve(name: str, base_url: str | None = None, api_key: str | None = None) -> Endpoint:

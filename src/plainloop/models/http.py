@@ -2,24 +2,21 @@
 
 import asyncio
 import atexit
-import contextlib
 import io
-import ipaddress
 import os
-import urllib.request
 from collections.abc import AsyncGenerator, Callable
 
 import aiohttp
 from yarl import URL
 
-from plainloop.errors import ModelError, SetupError
+from plainloop.errors import ModelError
 from plainloop.models.failures import classify
+from plainloop.models.proxies import proxy_for
 from plainloop.models.sse import EventParser
-from plainloop.redaction import conceal, describe
+from plainloop.redaction import describe
 
 MAX_RESPONSE_BYTES = 256_000_000
 
-_NO_TIMEOUT = aiohttp.ClientTimeout()
 _UNREACHABLE = (aiohttp.ClientConnectorError, aiohttp.ClientHttpProxyError)
 
 
@@ -29,14 +26,12 @@ class Address:
     def __init__(self, url: URL, headers: dict[str, str], timeout: float) -> None:
         self.url, self.timeout = url, timeout
         self.headers = {"Content-Type": "application/json", "User-Agent": "plainloop"} | headers
-        proxy = _proxy_for(url)
-        self._socks = proxy if proxy and proxy.scheme.startswith("socks") else None
-        self._proxy = None if self._socks else proxy
+        self._proxy = proxy = proxy_for(url)
         self._shown = f"{url.origin()}{f' through the proxy {proxy.origin()}' if proxy else ''}"
 
     async def post(self, body: bytes, on_event: Callable[[bytes], None]) -> bytes | None:
         """The response's body; or None if it was a stream, whose events went to `on_event`."""
-        pool = await _pool(self._socks)
+        pool = await _pool(self._proxy)
         pool.busy += 1
         try:
             async with asyncio.timeout(self.timeout) as deadline:
@@ -45,7 +40,6 @@ class Address:
                     self.url,
                     data=body if len(body) < 2**20 else io.BytesIO(body),
                     headers=self.headers,
-                    proxy=self._proxy,
                     allow_redirects=False,
                 )
                 try:
@@ -94,54 +88,30 @@ async def _read(
     return None
 
 
-def _proxy_for(url: URL) -> URL | None:
-    host = url.host or ""
-    if host == "localhost" or _is_within(host, "127.0.0.0/8,::1,0.0.0.0"):
-        return None
-    proxies = urllib.request.getproxies()
-    if _is_within(host, proxies.get("no", "")):  # urllib knows NO_PROXY's names, not its ranges
-        return None
-    kind = url.scheme if url.scheme in proxies else "all"
-    if kind not in proxies or urllib.request.proxy_bypass(f"{host}:{url.port}"):
-        return None
-    try:
-        proxy = URL(proxies[kind] if "://" in proxies[kind] else f"http://{proxies[kind]}")
-    except ValueError:
-        proxy = URL()
-    conceal(proxy.password or "")
-    if proxy.scheme in ("socks", "socks5", "socks5h") and proxy.host:
-        return proxy.with_scheme("socks5").with_port(proxy.port or 1080)
-    if proxy.scheme not in ("http", "https") or not proxy.host:
-        raise SetupError(
-            f"Set {kind.upper()}_PROXY to an http:// or socks5:// address, or unset it."
-        )
-    return proxy
+def open_session(proxy: URL | None) -> aiohttp.ClientSession:
+    """With no limit of its own on time or connections, and no cookies."""
+    connector: aiohttp.BaseConnector
+    if proxy and proxy.scheme == "socks5":
+        from aiohttp_socks import ProxyConnector
 
-
-def _is_within(host: str, networks: str) -> bool:
-    for network in networks.split(","):
-        with contextlib.suppress(ValueError):
-            if ipaddress.ip_address(host) in ipaddress.ip_network(network.strip(), strict=False):
-                return True
-    return False
+        connector, proxy = ProxyConnector.from_url(str(proxy), rdns=True, limit=0), None
+    else:
+        connector = aiohttp.TCPConnector(limit=0)
+    return aiohttp.ClientSession(
+        connector=connector,
+        proxy=proxy,
+        timeout=aiohttp.ClientTimeout(),
+        cookie_jar=aiohttp.DummyCookieJar(),
+    )
 
 
 class _Pool:
     """The connections of one event loop. All agents share them, so a new agent is cheap."""
 
-    def __init__(self, socks: URL | None) -> None:
-        connector: aiohttp.BaseConnector
-        if socks:
-            from aiohttp_socks import ProxyConnector
-
-            connector = ProxyConnector.from_url(str(socks), rdns=True, limit=0)
-        else:
-            connector = aiohttp.TCPConnector(limit=0)
-        self.session = aiohttp.ClientSession(
-            connector=connector, timeout=_NO_TIMEOUT, cookie_jar=aiohttp.DummyCookieJar()
-        )
+    def __init__(self, proxy: URL | None) -> None:
+        self.session = open_session(proxy)
         self.busy = 0
-        self.key = asyncio.get_running_loop(), socks
+        self.key = asyncio.get_running_loop(), proxy
         self.keeper = self._keep()
 
     async def _keep(self) -> AsyncGenerator[None, None]:
@@ -157,12 +127,12 @@ _pools: dict[tuple[asyncio.AbstractEventLoop, URL | None], _Pool] = {}
 _inherited: list[_Pool] = []
 
 
-async def _pool(socks: URL | None) -> _Pool:
-    key = asyncio.get_running_loop(), socks
+async def _pool(proxy: URL | None) -> _Pool:
+    key = asyncio.get_running_loop(), proxy
     if (pool := _pools.get(key)) is None:
         for stale in [pool for (loop, _), pool in list(_pools.items()) if loop.is_closed()]:
             await stale.keeper.aclose()
-        pool = _pools[key] = _Pool(socks)
+        pool = _pools[key] = _Pool(proxy)
         await anext(pool.keeper)
     return pool
 

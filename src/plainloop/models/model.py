@@ -4,7 +4,7 @@ import functools
 import re
 import sys
 import time
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 
@@ -19,6 +19,11 @@ from plainloop.text import measure
 if TYPE_CHECKING:
     from plainloop.models.endpoint import Endpoint
     from plainloop.models.wire import Wire
+
+ToolMode = Literal["auto", "native", "prompted"]
+_Size = Annotated[int, msgspec.Meta(gt=0)]
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+_Seconds = Annotated[float, msgspec.Meta(gt=0)]
 
 # The ceilings and the loop rest on these, so they are the runtime's to set.
 _RESERVED = {"max_tokens", "max_completion_tokens", "max_output_tokens", "n", "stream"}
@@ -63,23 +68,21 @@ class Model:
         max_output: int | None = None,
         timeout: float = 300,
         retries: int = 3,
-        tool_mode: Literal["auto", "native", "prompted"] = "auto",
+        tool_mode: ToolMode = "auto",
         fallback: "str | ChatModel | None" = None,
         **request_options: Any,
     ) -> None:
-        prefix, _, rest = name.partition(":")
-        self.name, self.base_url, self._api_key = name, base_url, api_key
+        self.name, self.base_url, self.api_key = name, base_url, api_key
+        self.timeout, self.retries, self.options = timeout, retries, request_options
         self.fallback = Model(fallback) if isinstance(fallback, str) else fallback
         self._rates = None if price is None else (_rate(price),)
-        self._window, self._max_output, self._timeout = context_window, max_output, timeout
-        self._retries, self._tool_mode = retries, tool_mode
-        extra_body = request_options.pop("extra_body", None) or {}  # as OpenAI's client takes it
-        self._options = request_options = request_options | extra_body
-        self._endpoint: Endpoint
+        self._window, self._max_output, self._tool_mode = context_window, max_output, tool_mode
+        self._check()
         self._wire: Wire | None = None
         self._info, self._info_expires = ModelInfo(name), 0.0
 
         self.embedded: ChatModel | None = None
+        prefix, _, rest = name.partition(":")
         if prefix.lower() == "local" and not base_url:
             from plainloop.models.local import LocalModel
 
@@ -89,9 +92,18 @@ class Model:
                 max_output=max_output,
                 tool_mode=tool_mode,
                 timeout=timeout,
-                options=request_options,
+                options=self.options,
             )
-        self._check()
+        else:
+            split_name(name, base_url)
+
+    @property
+    def _api_key(self) -> str | None:
+        return self.api_key
+
+    @_api_key.setter
+    def _api_key(self, key: str | None) -> None:
+        self.api_key = key
 
     def __repr__(self) -> str:
         return f"Model({self.name!r})"
@@ -104,7 +116,7 @@ class Model:
             if not self._wire:
                 from plainloop.models.endpoint import resolve  # with the HTTP client, so late
 
-                self._connect(resolve(self.name, self.base_url, self._api_key))
+                self._connect(resolve(self.name, self.base_url, self.api_key))
             # Prices that vary by the time of day change on the minute.
             self._info, self._info_expires = self._describe(), time.time() // 60 * 60 + 60
         return self._info
@@ -137,46 +149,48 @@ class Model:
             await http.close_idle()
 
     def _check(self) -> None:
-        if not self.embedded:
-            split_name(self.name, self.base_url)
-        if self._tool_mode not in ("auto", "native", "prompted"):
-            raise SetupError('tool_mode must be "auto", "native" or "prompted".')
-        sizes = (self._window, self._max_output, self._timeout)
-        if any(size is not None and size <= 0 for size in sizes) or self._retries < 0:
-            raise SetupError(
-                "context_window, max_output and timeout must be above 0, retries 0 or more."
-            )
-        if taken := _RESERVED & {*self._options}:
+        _expect("The model's name", self.name, str, 'text, such as "deepseek:deepseek-chat"')
+        _expect("base_url", self.base_url, str | None, "text")
+        _expect("api_key", self.api_key, str | None, "text")
+        _expect("context_window", self._window, _Size | None, "a whole number above 0")
+        _expect("max_output", self._max_output, _Size | None, "a whole number above 0")
+        _expect("timeout", self.timeout, _Seconds | None, "a number of seconds above 0")
+        _expect("retries", self.retries, _Count, "a whole number, 0 or more")
+        _expect("tool_mode", self._tool_mode, ToolMode, '"auto", "native" or "prompted"')
+        if self.fallback is not None and not isinstance(self.fallback, ChatModel):
+            raise SetupError("fallback must be one model; give that one a fallback for a third.")
+
+        extra_body = self.options.pop("extra_body", None) or {}  # as OpenAI's client takes it
+        _expect("extra_body", extra_body, Json, "a dict")
+        self.options = options = self.options | extra_body
+        _expect("extra_headers", options.get("extra_headers"), dict[str, str] | None, "all text")
+        for secret in (options.get("extra_headers") or {}).values():
+            conceal(secret)
+        _expect("cache_control", options.get("cache_control"), Json | None, "a dict")
+        if taken := _RESERVED & {*options}:
             raise SetupError(
                 f"plainloop sets {taken.pop()} itself; to cap replies, pass max_output=."
             )
         try:
-            msgspec.json.encode(self._options)
-            msgspec.convert(self._options.get("extra_headers") or {}, dict[str, str])
-        except (TypeError, msgspec.ValidationError) as error:
-            raise SetupError(f"Request options must be JSON, and headers text ({error}).") from None
+            msgspec.json.encode(options)
+        except TypeError as error:
+            raise SetupError(f"Request options must be JSON ({error}).") from None
 
     def _connect(self, endpoint: "Endpoint") -> None:
         from plainloop.models.anthropic import MessagesWire
         from plainloop.models.chat import ChatWire
         from plainloop.models.responses import ResponsesWire
 
-        for secret in (self._options.get("extra_headers") or {}).values():
-            conceal(secret)
         wires: Json = {"chat": ChatWire, "responses": ResponsesWire, "messages": MessagesWire}
-        self._wire = wires[endpoint.provider.wire](*endpoint, self._timeout, self._options)
-        self._endpoint = endpoint
+        self._wire = wires[endpoint.provider.wire](endpoint, self.timeout, self.options)
 
     def _adapt(self, wire: "Wire", request: Request, error: ModelError, *, in_text: bool) -> bool:
         """Change what we send, if the refusal says how. Whether another attempt is worth it."""
         said = str(error)
         for pattern, changes in _LESSONS.items() if error.kind == "fatal" else ():
-            if (
-                re.search(pattern, said, re.I)
-                and wire.provider._replace(**changes) != wire.provider
-            ):
-                row = self._endpoint.provider._replace(**changes)
-                self._connect(self._endpoint._replace(provider=row))
+            row = wire.provider._replace(**changes)
+            if row != wire.provider and re.search(pattern, said, re.I):
+                self._connect(wire.endpoint._replace(provider=row))
                 return True
         if _STALE_STATE.search(said) and any(map(wire.own_reasoning, request.messages)):
             wire.forget_reasoning(request)
@@ -196,7 +210,7 @@ class Model:
             prices.rates(wire, self._rates),
             self._window or wire.provider.context_window,
             self._max_output or wire.provider.max_output + wire.thinking_budget,
-            self._retries,
+            self.retries,
             in_text,
             _prompted_overhead() if in_text else 0,
         )
@@ -215,6 +229,13 @@ def _prompted_overhead() -> int:
     """Twice our estimate of the words that present the tools."""
     bare = Request("", (), (ToolSpec("tool", "", {}),), parallel=False)
     return 2 * measure(prompted.rewrite(bare).instructions).tokens
+
+
+def _expect(what: str, value: object, kind: Any, wanted: str) -> None:
+    try:
+        msgspec.convert(value, kind)
+    except msgspec.ValidationError:
+        raise SetupError(f"{what} must be {wanted}.") from None
 
 
 def _rate(price: tuple[float, ...]) -> Rate:

@@ -19,7 +19,8 @@ def rates(wire: Wire, given: tuple[Rate, ...] | None) -> tuple[Rate, ...]:
     """As of now, since some prices change with the hour. Empty if the price is unknown."""
     options, factor = wire.options, wire.provider.cache_write
     dearer = options.get("service_tier") not in (None, "auto", "default", "flex", "standard_only")
-    if not given and (dearer or options.get("speed") == "fast"):
+    # With "models", OpenRouter may answer with any of them.
+    if not given and (dearer or options.get("speed") == "fast" or options.get("models")):
         return ()
     found = given or _listed(wire.provider.price_list, wire.model.lower(), wire.thinks)
     if options.get("cache_control", {}).get("ttl") == "1h":

@@ -25,6 +25,7 @@ class Provider(NamedTuple):
     thinking_cap: str = ""  # the name of a second cap, where the first leaves reasoning out
     thinks: bool = False  # unless enable_thinking says otherwise
     stream_to_think: bool = False
+    reasoning_apart: bool = False  # its count of output tokens leaves reasoning out
     max_output: int = 8192
     context_window: int | None = None  # only where a prompt that is too long is not refused
     cache_write: float = 1  # times the input price
@@ -49,10 +50,6 @@ class Provider(NamedTuple):
             if re.match(pattern, model, re.IGNORECASE):
                 row = row._replace(**changes)
         return row
-
-    def key_headers(self, key: str | None) -> dict[str, str]:
-        scheme = "Bearer " if self.key_header == "Authorization" else ""
-        return {self.key_header: scheme + key} if key else {}
 
 
 COMPATIBLE = Provider()
@@ -142,7 +139,7 @@ PROVIDERS = {
         "https://api.mistral.ai/v1", ("MISTRAL_API_KEY",), "mistral",
         stream_usage=False, call_id="[A-Za-z0-9]{9}", user_after_tool=False,
     ),
-    "xai": Provider("https://api.x.ai/v1", ("XAI_API_KEY",), "x-ai", cap=MCT),
+    "xai": Provider("https://api.x.ai/v1", ("XAI_API_KEY",), "x-ai", cap=MCT, reasoning_apart=True),
     # Ollama cuts a long prompt without a word, so we assume its smallest default window.
     "ollama": Provider(
         "http://localhost:11434/v1", (), "free", root="/v1", other_hosts={"ollama.com": ""},

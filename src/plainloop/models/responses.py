@@ -2,20 +2,26 @@
 
 from typing import Any
 
-import msgspec
-
 from plainloop.messages import Call, Finish, Json, Media, Message
-from plainloop.models.wire import Part, Reader, Wire, as_text, openai_usage, raw
+from plainloop.models.wire import (
+    Part,
+    Reader,
+    Wire,
+    as_text,
+    decode,
+    named,
+    openai_usage,
+    raw,
+    typed_event,
+)
 from plainloop.protocol import OnText, Reply, Request
-
-_decode = msgspec.json.Decoder(Json).decode
 
 
 class ResponsesWire(Wire):
     path, history = "/responses", "input"
 
     def reader(self, on_text: OnText | None) -> Reader:
-        return _ResponsesReader(self.origin, on_text)
+        return _ResponsesReader(self, on_text)
 
     async def complete(self, request: Request, on_text: OnText | None) -> Reply:
         reply = await super().complete(request, on_text)
@@ -31,11 +37,7 @@ class ResponsesWire(Wire):
         if request.tools:
             # Left unsaid, strict is on, and a model then makes up every optional argument.
             kind = {"type": "function", "strict": False}
-            specs = (
-                {"name": spec.name, "description": spec.description, "parameters": spec.schema}
-                for spec in request.tools
-            )
-            body["tools"] = raw([kind | spec for spec in specs])
+            body["tools"] = raw([kind | named(s) | {"parameters": s.schema} for s in request.tools])
             body |= {} if request.parallel else {"parallel_tool_calls": False}
         if output := self.output_format(request):
             body["text"] = raw({"format": {"type": "json_schema"} | output} | body.get("text", {}))
@@ -83,14 +85,14 @@ def _media(media: Media) -> Json:
 
 
 class _ResponsesReader(Reader):
-    def __init__(self, origin: str, on_text: OnText | None) -> None:
-        super().__init__(origin, on_text)
+    def __init__(self, wire: Wire, on_text: OnText | None) -> None:
+        super().__init__(wire, on_text)
         self._items: list[Json] = []
         self._response: Json | None = None
 
     def event(self, data: bytes) -> None:
-        event = _decode(data) if data.strip() not in (b"", b"[DONE]") else {}
-        match event.get("type", "error" if event else "").removeprefix("response."):
+        kind, event = typed_event(data)
+        match kind.removeprefix("response."):
             case "output_text.delta" if self.on_text:
                 self.on_text(event["delta"])
             case "output_item.added":
@@ -103,7 +105,7 @@ class _ResponsesReader(Reader):
                 raise self.failure(event)
 
     def body(self, data: bytes) -> None:
-        self._end(_decode(data))
+        self._end(decode(data))
 
     def _end(self, response: Json) -> None:
         if response.get("error") or response.keys().isdisjoint(("output", "status")):

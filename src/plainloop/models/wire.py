@@ -8,27 +8,28 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import msgspec
-from yarl import URL
 
 from plainloop.errors import ModelError
-from plainloop.messages import Call, Finish, Json, Message, Reasoning, Usage
+from plainloop.messages import Call, Finish, Json, Message, Reasoning, ToolSpec, Usage
 from plainloop.models import schemas
+from plainloop.models.endpoint import Endpoint
 from plainloop.models.failures import classify
 from plainloop.models.http import Address
 from plainloop.models.markup import split_thinking
-from plainloop.models.providers import Provider
 from plainloop.protocol import OnText, Reply, Request
 from plainloop.redaction import describe
 
 # A piece of a reply, with the provider's own fields for it. None is all the provider's own.
 Part = tuple[str | Call | None, Json]
 
+decode = msgspec.json.Decoder(Json).decode
+
 
 class Reader(ABC):
     """Puts one reply together. Each method may raise ModelError."""
 
-    def __init__(self, origin: str, on_text: OnText | None) -> None:
-        self.origin, self.on_text = origin, on_text
+    def __init__(self, wire: "Wire", on_text: OnText | None) -> None:
+        self.wire, self.on_text = wire, on_text
         self.begun = False  # the model has set to work, so a failure may still be billed
 
     @abstractmethod
@@ -59,7 +60,7 @@ class Reader(ABC):
             ["own" if part is None else "call" if isinstance(part, Call) else len(part), fields]
             for part, fields in parts
         ]
-        state = Reasoning(self.origin, layout, bound) if any(own for _, own in parts) else None
+        state = Reasoning(self.wire.origin, layout, bound) if any(own for _, own in parts) else None
         return Reply(text, calls, finish, usage, state)
 
 
@@ -68,17 +69,11 @@ class Wire(ABC):
 
     path: ClassVar[str]
     history: ClassVar[str] = "messages"  # the field that holds the conversation
+    headers: ClassVar[dict[str, str]] = {}
 
-    def __init__(
-        self,
-        provider: Provider,
-        base_url: URL,
-        model: str,
-        key: str | None,
-        timeout: float,
-        options: Json,
-    ) -> None:
-        self.provider, self.model = provider, model
+    def __init__(self, endpoint: Endpoint, timeout: float, options: Json) -> None:
+        provider, base_url, model, _ = endpoint
+        self.endpoint, self.provider, self.model = endpoint, provider, model
         caching = {"cache_control": {"type": "ephemeral"}} if provider.asks_for_cache else {}
         self.options: Json = {k: v for k, v in (caching | options).items() if v is not None}
         for name in () if provider.sampling else ("temperature", "top_p", "top_k"):
@@ -94,11 +89,8 @@ class Wire(ABC):
             path = path.removesuffix("/v1")
         url = base_url.with_path(path + self.path)
         self.origin = f"{url.with_user(None)} {model}"  # see Reasoning
-        headers = self.headers(key) | self.options.pop("extra_headers", {})
+        headers = self.headers | endpoint.headers | self.options.pop("extra_headers", {})
         self._address = Address(url.with_query(base_url.query), headers, timeout)
-
-    def headers(self, key: str | None) -> dict[str, str]:
-        return self.provider.key_headers(key)
 
     @abstractmethod
     def reader(self, on_text: OnText | None) -> Reader: ...
@@ -185,21 +177,34 @@ def raw(value: object) -> msgspec.Raw:
     return msgspec.Raw(msgspec.json.encode(value))
 
 
+def named(tool: ToolSpec) -> Json:
+    return {"name": tool.name, "description": tool.description}
+
+
+def typed_event(data: bytes) -> tuple[str, Json]:
+    """An event of Responses or Messages, and its type. One without a type is a gateway's error."""
+    event = decode(data) if data.strip() not in (b"", b"[DONE]") else {}
+    return event.get("type", "error" if event else ""), event
+
+
 def as_text(arguments: Any) -> str:
     return arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
 
 
-def openai_usage(usage: Json | None, read: str, written: str) -> Usage | None:
+def openai_usage(usage: Json | None, read: str, written: str, apart: bool = False) -> Usage | None:
     """The two formats differ only in their names for the tokens read and written."""
     if not usage:
         return None
-    given, cache = usage.get(read) or 0, usage.get(read + "_details") or {}
+    given, output, total = int(usage.get(read) or 0), usage.get(written), usage.get("total_tokens")
+    thought = int((usage.get(written + "_details") or {}).get("reasoning_tokens") or 0)
+    if given <= 0 or (output is None and not total):
+        return None  # half a bill would pass for a cheap one
+    # Some providers leave reasoning out of the output. Not all of them say how much it was.
+    output = output or 0
+    output = max(output + thought if apart or thought > output else output, (total or 0) - given)
+    cache = usage.get(read + "_details") or {}
     hits = cache.get("cached_tokens") or usage.get("prompt_cache_hit_tokens")
+    hits = int(hits or usage.get("cached_tokens") or 0)
     return Usage(
-        int(given),
-        # Some providers leave reasoning out of the output, but not out of the total.
-        int(max(usage.get(written) or 0, (usage.get("total_tokens") or 0) - given)),
-        int(hits or usage.get("cached_tokens") or 0),
-        int(cache.get("cache_write_tokens") or 0),
-        int((usage.get(written + "_details") or {}).get("reasoning_tokens") or 0),
+        given, max(int(output), 0), hits, int(cache.get("cache_write_tokens") or 0), thought
     )
