@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 import time
 
@@ -66,6 +67,12 @@ def answer(method, params):
 
 note("pids", os.getpid())
 print("A banner, which is not JSON.", flush=True)
+if (
+    "--with-child" in sys.argv
+):  # it shares our output, and holds a connection for as long as it lives
+    port = int(sys.argv[-1])
+    code = f"import socket; socket.create_connection(('127.0.0.1', {port})).recv(1)"
+    subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.DEVNULL)
 if "--silent" in sys.argv:
     time.sleep(100)
 for line in sys.stdin.buffer:

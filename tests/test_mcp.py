@@ -154,6 +154,7 @@ def test_marks_filter_and_prefix():
 
 
 def test_every_page_is_read_and_only_invalid_tools_are_left_out(caplog):
+    caplog.set_level("WARNING", "plainloop")
     assert list(tools_of(MCP(ROUGH))) == ["echo", "pid", "env.get", "reply", "die", "hang"]
     assert all(name in caplog.text for name in ("bad_type", "no_schema", "not_an_object"))
 
@@ -338,3 +339,29 @@ def test_a_mistake_is_one_sentence_before_any_request(provider, source, words):
     with pytest.raises(SetupError, match=words) as raised:
         agent.run("Go.")
     assert "\n" not in str(raised.value) and not provider.requests
+
+
+@pytest.mark.parametrize("ending", ["close", "die"])
+def test_what_a_server_has_started_ends_with_it(use, ending):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(30)
+        rough = MCP([*ROUGH, "--with-child", str(listener.getsockname()[1])], timeout=20)
+        use(rough, call("pid"))
+        with listener.accept()[0] as held:
+            if ending == "die":
+                [died] = use(rough, call("die"))
+                assert "failed during the call" in died.text
+            else:
+                asyncio.run(rough.aclose())
+            held.settimeout(30)
+            with contextlib.suppress(ConnectionResetError):
+                assert held.recv(1) == b""
+
+
+@pytest.mark.parametrize("option", ["env", "headers"])
+def test_one_servers_key_is_not_given_to_another(provider, option):
+    entry = ENTRY if option == "env" else {"url": provider.url}
+    both = MCP({"mcpServers": {"a": entry, "b": entry}}, **{option: {"KEY": "for a"}})
+    with pytest.raises(SetupError, match="its server's entry"):
+        tools_of(both)
+    assert not lines("pids") and not provider.requests

@@ -1,5 +1,6 @@
 """Proxies from the environment. Every connection here ends at a test server on loopback."""
 
+import asyncio
 import base64
 import contextlib
 import os
@@ -9,8 +10,11 @@ import socketserver
 import threading
 
 import pytest
+from provider import error
+from yarl import URL
 
-from plainloop import Agent, SetupError
+from plainloop import MCP, Agent, SetupError, Transient, toolbox
+from plainloop.models.proxies import proxy_for
 
 
 class Relay(socketserver.StreamRequestHandler):
@@ -109,14 +113,11 @@ def test_loopback_and_no_proxy_go_direct(provider, proxy, monkeypatch, host, no_
 
 
 def test_no_proxy_takes_address_ranges(monkeypatch):
-    from yarl import URL
-
-    from plainloop.models.http import _proxy_for  # asked directly, so that nothing connects
-
+    """Asked directly, so that nothing connects."""
     monkeypatch.setenv("ALL_PROXY", "socks://127.0.0.1")
     monkeypatch.setenv("NO_PROXY", "corp.test, 192.0.2.0/25")
-    assert _proxy_for(URL("http://192.0.2.7")) is None
-    assert _proxy_for(URL("http://192.0.2.200")) == URL("socks5://127.0.0.1:1080")
+    assert proxy_for(URL("http://192.0.2.7")) is None
+    assert proxy_for(URL("http://192.0.2.200")) == URL("socks5://127.0.0.1:1080")
 
 
 @pytest.mark.parametrize("value", ["ftp://127.0.0.1:1", "socks5://", "http://[broken"])
@@ -124,3 +125,20 @@ def test_an_unusable_proxy_is_named(provider, monkeypatch, value):
     monkeypatch.setenv("ALL_PROXY", value)
     with pytest.raises(SetupError, match="ALL_PROXY"):
         agent_at(provider, "model.test").run("Go")
+
+
+def test_the_weather_goes_through_socks(provider, proxy, monkeypatch):
+    monkeypatch.setenv("ALL_PROXY", f"socks://{proxy.address}")
+    get_weather = toolbox.weather(geocoding_url=f"http://weather.test:{provider.server_port}")
+    with pytest.raises(Transient, match="501"):  # the server behind the proxy takes no GET
+        asyncio.run(get_weather("Bath"))
+    assert proxy.asked == [b"SOCKS weather.test"]
+
+
+def test_an_mcp_server_is_reached_through_socks(provider, proxy, monkeypatch):
+    monkeypatch.setenv("ALL_PROXY", f"socks://{proxy.address}")
+    provider.check = lambda request: None
+    provider.say(error(401, "No."), error(401, "No."))
+    with pytest.raises(SetupError, match="HTTP 401"):
+        asyncio.run(MCP(f"http://mcp.test:{provider.server_port}/mcp").list_tools())
+    assert set(proxy.asked) == {b"SOCKS mcp.test"}

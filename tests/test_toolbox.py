@@ -393,3 +393,8 @@ def test_after_a_page_sending_anything_out_needs_approval(serve, provider):
     provider.say(call("fetch_page", url=server.url), call("fetch_page", url=server.url + "/?key=1"))
     result = Agent(provider.model(), tools=[toolbox.fetch(allow=["127.0.0.1"])]).run("Go.")
     assert (result.outcome, server.asked) == ("pending", [{}])
+
+
+def test_one_pattern_does_not_pass_for_a_list():
+    with pytest.raises(SetupError, match="hidden must be a list"):
+        toolbox.files(hidden="payroll.txt")

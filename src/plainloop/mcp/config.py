@@ -55,6 +55,12 @@ def read(
         _conceal_secrets(entry)
         entry.name = redact(name)
         entries.append(entry)
+    urls = sum(bool(entry.url) for entry in entries)
+    if (headers and urls > 1) or (env and len(entries) - urls > 1):
+        raise SetupError(
+            "headers= and env= would give one server's key to the others: put each setting in "
+            "its server's entry, where ${NAME} reads the environment."
+        )
     return entries
 
 

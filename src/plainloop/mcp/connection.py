@@ -18,7 +18,7 @@ from typing import IO, Any, TypeVar
 
 import anyio
 import httpx2
-from mcp import Client, MCPError, StdioServerParameters, stdio_client
+from mcp import Client, MCPError
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp_types.methods import validate_server_result
@@ -26,6 +26,8 @@ from yarl import URL
 
 from plainloop.errors import SetupError
 from plainloop.mcp.config import Entry
+from plainloop.mcp.process import stdio
+from plainloop.models.proxies import proxy_for
 from plainloop.redaction import describe, redact
 from plainloop.text import one_line
 
@@ -150,13 +152,7 @@ class Connection:
     async def _transport(self, stderr: Any) -> AsyncIterator[Any]:
         entry = self._entry
         if entry.type == "stdio":
-            env = {
-                k: str(v).lower() if isinstance(v, bool) else str(v) for k, v in entry.env.items()
-            }
-            command = StdioServerParameters(
-                command=entry.command, args=list(map(str, entry.args)), env=env, cwd=entry.cwd
-            )
-            async with stdio_client(command, stderr) as streams:
+            async with stdio(entry, stderr) as streams:
                 yield streams
         elif entry.type == "sse":
             async with sse_client(
@@ -179,10 +175,11 @@ class Connection:
         async def note(response: httpx2.Response) -> None:  # the SDK's errors leave the status out
             self._http_status = f"HTTP {response.status_code}" if response.is_error else ""
 
+        proxy = proxy_for(URL(self._entry.url))
         return httpx2.AsyncClient(
             headers={name: value.strip() for name, value in self._entry.headers.items()},
             timeout=None,  # each call has its tool's timeout
-            trust_env=URL(self._entry.url).host not in ("localhost", "127.0.0.1", "::1"),  # proxies
+            transport=httpx2.AsyncHTTPTransport(proxy=str(proxy) if proxy else None),
             event_hooks={"response": [note]},
         )
 

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from plainloop.errors import ToolError
+from plainloop.errors import SetupError, ToolError
 from plainloop.tools.tool import Context, Tool, tool
 
 MAX_BYTES = 5_000_000
@@ -127,6 +127,8 @@ def files(
         hidden: Patterns for the names of files and folders that are kept out of reach.
         untrusted: False if nothing in the folder comes from outsiders.
     """
+    if isinstance(hidden, str):  # its letters would pass for patterns, and hide nothing
+        raise SetupError('hidden must be a list, such as [*toolbox.HIDDEN, "payroll*"].')
     place = _Folder(folder, hidden)
     return [
         tool(place.list_files, read_only=True, untrusted=untrusted),

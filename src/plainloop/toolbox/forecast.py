@@ -79,29 +79,25 @@ async def _locate(base_url: str, city: str, country: str) -> Json:
 
 
 async def _get(base_url: str, path: str, query: Json) -> Any:
-    import aiohttp
     from yarl import URL
 
+    from plainloop.models.http import open_session  # the HTTP client is slow to import
+    from plainloop.models.proxies import proxy_for
+
     url = URL(base_url) / path
-    proxies = url.host not in ("localhost", "127.0.0.1", "::1")
-    try:
-        async with (
-            asyncio.timeout(15),
-            aiohttp.ClientSession(trust_env=proxies) as session,
-            session.get(url, params=query) as response,
-        ):
-            if response.status == 429 or response.status >= 500:
-                raise Transient(f"The weather service is busy (HTTP {response.status}).")
-            if not response.ok:
-                raise ToolError(
-                    f"The weather service refused the request (HTTP {response.status})."
-                )
-            return await response.json()
-    except (aiohttp.ClientError, OSError):
-        raise ToolError(
-            f"The weather service at {url.host} cannot be reached: there may be no network. "
-            "Tell the user so, and do not guess the weather."
-        ) from None
+    async with open_session(proxy_for(url)) as session:
+        try:
+            async with asyncio.timeout(15), session.get(url, params=query) as response:
+                if response.ok:
+                    return await response.json()
+        except Exception:  # those of a SOCKS proxy share no base with the client's
+            raise ToolError(
+                f"The weather service at {url.host} cannot be reached: there may be no network. "
+                "Tell the user so, and do not guess the weather."
+            ) from None
+    if response.status == 429 or response.status >= 500:
+        raise Transient(f"The weather service is busy (HTTP {response.status}).")
+    raise ToolError(f"The weather service refused the request (HTTP {response.status}).")
 
 
 def _renamed(values: Json, names: dict[str, str]) -> Json:
