@@ -186,3 +186,10 @@ def test_the_command_line(capsys):
     assert run("forget", home["id"]).out == "Forgot 1 fact.\n"
     assert "no fact" in run("forget", home["id"], status=1).err
     assert json.loads(run("forget", "--user", "u1", "--json").out) == {"forgotten": 1}
+
+
+def test_the_current_fact_comes_last_in_a_prompt():
+    memory, said = Memory(":memory:"), ["Lives in the old town of Oslo", "Lives in Lima"]
+    for text in said:
+        memory.remember(text)
+    assert texts(memory.relevant("Where do I live?")) == said

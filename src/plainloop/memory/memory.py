@@ -88,7 +88,8 @@ class Memory:
             if (size := measure(f"- {fact.text}\n").tokens) <= room:
                 chosen.append(fact)
                 room -= size
-        return chosen
+        # Oldest first, so that of two facts at odds the current one has the last word.
+        return sorted(chosen, key=lambda fact: fact.created)
 
     async def aforget(self, fact_id: str | None = None, *, user: str | None = None) -> int:
         """Delete one fact, or all of a user's, for good. Returns how many there were."""
