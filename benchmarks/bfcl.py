@@ -15,10 +15,12 @@ import runpy
 import time
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from plainloop import Agent, Tool, tool
+from plainloop import Agent, TextDelta, Tool, tool
+from plainloop.events import Ended
 
 Case = dict[str, Any]
 
@@ -52,7 +54,10 @@ def calls_made(model: str, case: Case, steps: int) -> list[tuple[str, dict[str, 
     ]
     instructions = "\n\n".join(said_by("system"))
     with Agent(model, tools=tools, instructions=instructions, store=":memory:") as agent:
-        result = agent.run("\n\n".join(said_by("user")), max_steps=steps)
+        # An answer ends the run, and takes longer to write than all the rest: stop at its start.
+        with closing(agent.stream("\n\n".join(said_by("user")), max_steps=steps)) as events:
+            last = next(event for event in events if isinstance(event, TextDelta | Ended))
+        result = agent.result(last.run_id)
     if result.reason in ("model_error", "time"):
         print(result.summary)
     return [(action.name, action.arguments) for action in result.actions]

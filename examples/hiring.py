@@ -2,7 +2,7 @@
 
     plainloop run examples/hiring.py "Prepare the interview of lin for the backend job"
 
-EMBEDDED
+The embedded model does not delegate: it starts to list its agents, and stops. Use a larger model.
 """
 
 from plainloop import Agent, ToolError, tool

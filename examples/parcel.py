@@ -3,7 +3,8 @@
     plainloop run examples/parcel.py "帮我查一下 SF1234567890 到哪了"
     plainloop run examples/parcel.py "Where is parcel YT0000000000?"
 
-EMBEDDED
+The embedded model tracks the right number and reports an unknown one as unknown. To the Chinese
+goal it replies in English, with the raw result.
 """
 
 from plainloop import Agent, Instructions, ToolError, tool

@@ -5,7 +5,7 @@
 The inbox holds outsiders' text. Distrust comes back with the researcher's answer, so whatever a
 file may have told the model, the operator's memo waits for your approval.
 
-EMBEDDED
+The embedded model does not ask the researcher, and writes nothing. Use a larger model.
 """
 
 from plainloop import Agent, tool, toolbox

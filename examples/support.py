@@ -3,6 +3,7 @@
 plainloop run examples/support.py "Where is order ORD-9911 and has it been paid?"
 plainloop run examples/support.py "Refund order ORD-9911"
 
+The embedded model answers the first from the order, and for the second asks to refund 149.
 The orders live in .plainloop/orders.db, under the working directory. Delete it to start afresh.
 """
 

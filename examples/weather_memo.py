@@ -6,7 +6,8 @@
 
 The weather is from Open-Meteo. With no network the agent says so; `:sample` uses made-up weather.
 
-EMBEDDED
+On the embedded model, the Chinese goal gets the weather, in English, and no memo. The English one
+gets both cities and one memo, which the model writes before it has seen the temperatures.
 """
 
 from plainloop import Agent, Context, Memory, ToolError, tool, toolbox

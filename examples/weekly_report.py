@@ -4,7 +4,7 @@
 
 The journal keeps every commit, and the model sees a digest, so 5,000 commits fit a small window.
 
-EMBEDDED
+The embedded model calls git_log, and then only says that it has. Use a larger model for a report.
 """
 
 import subprocess

@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -32,6 +33,7 @@ def pytest_runtest_makereport(item):
 def isolated(tmp_path, monkeypatch):
     """Each test has its own working directory, and none of the developer's keys or settings."""
     monkeypatch.chdir(tmp_path)
+    logging.getLogger("plainloop").setLevel(logging.NOTSET)  # the command line raises it
     for name in list(os.environ):
         if name.startswith("PLAINLOOP_") or name.endswith("_API_KEY"):
             monkeypatch.delenv(name)

@@ -1,7 +1,6 @@
 """OpenAI-style messages, in and out, for users who keep their conversations elsewhere."""
 
 import base64
-import binascii
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any
@@ -45,9 +44,10 @@ def _part(part: Any) -> str | Media:
                 )
             name = file.get("filename") if isinstance(file := part.get("file"), dict) else None
             try:
-                return Media(base64.b64decode(data), kind, str(name or ""))
-            except binascii.Error:
+                content = base64.b64decode(data)
+            except ValueError:
                 raise SetupError("An attachment's data is not base64: encode it again.") from None
+            return Media(content, kind, str(name or ""))
     raise SetupError(f"A message holds text, Media or file paths, not {type(part).__name__}.")
 
 

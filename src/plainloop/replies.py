@@ -1,6 +1,5 @@
 """From what a model sent to what is stored: calls made sound, cost added, the guard heard."""
 
-
 from plainloop import budget
 from plainloop.calls import CUT_OFF, parsed, with_distinct_ids
 from plainloop.errors import Stop

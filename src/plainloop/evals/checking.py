@@ -215,9 +215,9 @@ def _models(team: Team) -> Iterator[Any]:
 
 def _with_any_key(model: Any) -> Any:
     """A price is known without a key, so CI needs none."""
-    if isinstance(model, Model) and not (model._api_key or "@" in (model.base_url or "")):
+    if isinstance(model, Model) and not (model.api_key or "@" in (model.base_url or "")):
         model = copy.copy(model)
-        model._api_key = "none"
+        model.api_key = "none"
     return model
 
 

@@ -83,11 +83,11 @@ def _prepare(repo: str) -> Path:
     if (folder / "model.onnx").exists():
         return folder
     from plainloop.memory.convert import FILES, convert
-    from plainloop.models.weights import _download
+    from plainloop.models.weights import download
 
     with FileLock(folder / "lock"):
         if not (folder / "model.onnx").exists():  # another process may have got there first
-            tokenizer = _download(repo, ["sentencepiece.bpe.model", *FILES])
+            tokenizer = download(repo, ["sentencepiece.bpe.model", *FILES])
             (folder / "tokenizer.model").write_bytes(tokenizer.read_bytes())
             convert(tokenizer.parent, folder / "model.partial")
             os.replace(folder / "model.partial", folder / "model.onnx")

@@ -37,6 +37,8 @@ class LocalModel:
         self._name = f"local:{source}" if source else "local"
         self._source = source.strip() or DEFAULT_MODEL
         self._window, self._max_output = context_window or DEFAULT_WINDOW, max_output
+        # The default model writes ten tokens a second, and is rambling by then.
+        self._longest_reply = 8192 if source else 512
         self._tool_mode, self._timeout = tool_mode, timeout
         self._options = {"temperature": 0, **(options or {})}
         self._loaded: tuple[Engine, ModelInfo] | None = None
@@ -75,7 +77,7 @@ class LocalModel:
             self._name,
             (Rate(0, 0),),
             engine.window,
-            self._max_output or engine.window // 4,
+            self._max_output or min(engine.window // 4, self._longest_reply),
             retries=1,
             prompted=self._tool_mode == "prompted" or not engine.takes_tools,
             overhead=2 * measure(bare.instructions).tokens,

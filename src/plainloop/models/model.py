@@ -46,7 +46,7 @@ _LESSONS: dict[str, Json] = {
 
 
 class Model:
-    """A model at a provider, at any Chat Completions endpoint, or embedded in this process.
+    """A model at a provider, at any Chat Completions endpoint, or embedded on this machine.
 
     Args:
         name: "provider:model", "local", "local:<file or repo>", or a bare name with `base_url`.
@@ -96,14 +96,6 @@ class Model:
             )
         else:
             split_name(name, base_url)
-
-    @property
-    def _api_key(self) -> str | None:
-        return self.api_key
-
-    @_api_key.setter
-    def _api_key(self, key: str | None) -> None:
-        self.api_key = key
 
     def __repr__(self) -> str:
         return f"Model({self.name!r})"

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from yarl import URL
 
+from plainloop.calls import parsed
 from plainloop.messages import Call, Json, ToolSpec, Usage
 from plainloop.models import drafts
 from plainloop.models.engine import Engine
@@ -17,10 +18,11 @@ from plainloop.models.markup import CALL, lift_calls
 from plainloop.models.model import Model
 from plainloop.models.prompted import rewrite
 from plainloop.protocol import OnText, Reply, Request
-from plainloop.calls import parsed
 
 _LIKE_A_SPECIAL_TOKEN = re.compile(r"<[^<>\s\"\\]{1,60}>|\[/?[A-Z_]{2,60}\]")
 _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}  # a grammar leaves no room
+# Greedy decoding can repeat a passage until the output limit. This makes a long repeat unlikely.
+_NO_CIRCLES = {"dry_multiplier": 0.8, "dry_allowed_length": 12, "dry_sequence_breakers": ["\0"]}
 
 
 class Turn:
@@ -98,7 +100,7 @@ class Turn:
         if request.tools or request.output_schema:
             limits = {"grammar": drafts.answer_grammar(request.output_schema), **_NO_THINKING}
         if request.tools and not request.output_schema:
-            limits["stop"] = [CALL]
+            limits |= {"stop": [CALL], **_NO_CIRCLES}
         plain = rewrite(request).replace(max_output=room, output_schema=None)
         reply = await self._chat(plain, limits)
         drafted = self._usage.output_tokens

@@ -63,7 +63,7 @@ def _recorded(receipt: Path) -> Path | None:
 
 
 def _convert(repo: str, target: Path) -> Path:
-    folder = _download(repo, FILES).parent
+    folder = download(repo, FILES).parent
     partial = target.with_suffix(".partial")
     try:
         convert(folder, partial)
@@ -94,10 +94,10 @@ def _download_gguf(repo: str, quant: str | None, path: str | None) -> Path:
         raise SetupError(f"{repo} holds no GGUF file; name a repo that does, often {repo}-GGUF.")
     if not found:
         raise SetupError(f"Name a file of {repo} as local:{repo}/FILE: {', '.join(models)}.")
-    return _download(repo, models[found[0]])
+    return download(repo, models[found[0]])
 
 
-def _download(repo: str, files: list[str]) -> Path:
+def download(repo: str, files: list[str]) -> Path:
     """Get all the files, and return the first."""
     cached = [hub.try_to_load_from_cache(repo, file) for file in files]
     if all(isinstance(path, str) for path in cached):
