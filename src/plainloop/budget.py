@@ -75,7 +75,7 @@ async def reserve(run: "Run", aside: Aside | None) -> Requested:
             if intent.max_output == wanted.max_output or not run.under_way:
                 return intent
         # A teammate's reservation is in the way, and most of it will come back.
-        await next(iter(run.under_way)).wait()
+        await run.under_way.wait()
 
 
 def plan_request(state: State, aside: Aside | None) -> Requested:

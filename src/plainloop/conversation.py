@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -19,7 +19,7 @@ _PINNED_SOURCES = ("goal", "memory")
 _UNSAFE_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
 
-class Entry(NamedTuple):
+class Entry(msgspec.Struct, frozen=True, gc=False):
     message: Message
     size: Size
     position: int  # among all the messages that the thread ever had
@@ -83,8 +83,11 @@ class Conversation:
     def configure(self, setup: Setup) -> None:
         if setup != self.setup:
             # The bound allows for the words in which a provider's template presents the tools.
-            tokens, bound = measure(msgspec.json.encode(setup).decode())
-            self.setup, self.setup_size = setup, Size(tokens, bound + 300 + 40 * len(setup.tools))
+            size, allowance = (
+                measure(msgspec.json.encode(setup).decode()),
+                300 + 40 * len(setup.tools),
+            )
+            self.setup, self.setup_size = setup, Size(size.tokens, size.bound + allowance)
             self._restart(self.entries)
 
     def choose(self, model: ModelInfo) -> None:
@@ -152,4 +155,4 @@ def safe_name(name: str) -> str:
 
 
 def _with_message(entry: Entry, message: Message) -> Entry:
-    return entry._replace(message=message, size=measure_message(message))
+    return Entry(message, measure_message(message), entry.position, entry.turn)

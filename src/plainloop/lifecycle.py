@@ -18,9 +18,10 @@ from plainloop.text import encodable
 
 log = logging.getLogger("plainloop")
 
-CANCEL_POLL_SECONDS = 0.25
+CANCEL_POLL_SECONDS = 1.5  # for word from another process; a write always looks first
 CLAIM_GRACE_SECONDS = 0.1  # for a stream that was just abandoned to let go
 
+_watchers: "dict[str, _CancelWatcher]" = {}  # of the runs in this process
 _driving = contextvars.ContextVar("plainloop_run", default="")
 
 CANCELLED = Ended("escalated", "cancelled", "It was cancelled.")
@@ -121,8 +122,10 @@ async def cancel(parts: Parts, run_id: str) -> State:
         return await load(parts.journal, run_id)
     for _ in range(20):  # again and again, since a change of holder clears the word
         await parts.journal.ask_to_cancel(run_id)
+        if watcher := _watchers.get(run_id):
+            watcher.alert()
         with contextlib.suppress(RunBusy):
-            async with claimed(parts.journal, run_id, 2 * CANCEL_POLL_SECONDS) as state:
+            async with claimed(parts.journal, run_id, 0.5) as state:
                 if not state.ended or state.waits():
                     await end_from_outside(state, parts, CANCELLED)
                 return state
@@ -180,13 +183,22 @@ class _CancelWatcher:
         self.cancelled = False
         self._run, self._deadline, self._loop = run, deadline, asyncio.get_running_loop()
         self._next: asyncio.TimerHandle | asyncio.Task[None]
-        self._next = self._loop.call_later(CANCEL_POLL_SECONDS, self._start)
+        self._next = self._loop.call_later(CANCEL_POLL_SECONDS, self._look)
+        _watchers[run.state.id] = self
 
     def stop(self) -> None:
+        _watchers.pop(self._run.state.id, None)
         self._next.cancel()
 
-    def _start(self) -> None:
-        self._next = self._loop.create_task(self._watch())
+    def alert(self) -> None:
+        """From any thread: look now."""
+        with contextlib.suppress(RuntimeError):  # its loop has closed
+            self._loop.call_soon_threadsafe(self._look)
+
+    def _look(self) -> None:
+        if _watchers.get(self._run.state.id) is self:
+            self._next.cancel()
+            self._next = self._loop.create_task(self._watch())
 
     async def _watch(self) -> None:
         with contextlib.suppress(StoreError):  # the run's next commit reports it

@@ -77,7 +77,7 @@ async def request(run: Run, aside: Aside | None = None) -> None:
     """Make one request. Its worst case is checked against the budget and recorded beforehand."""
     intent = await budget.reserve(run, aside)  # steps, tokens and money
     run.record(intent)
-    run.under_way.add(settled := asyncio.Event())
+    run.under_way.add(run)
     try:
         await run.commit()
         start = time.perf_counter()
@@ -88,8 +88,7 @@ async def request(run: Run, aside: Aside | None = None) -> None:
         failure = error
         run.record(RequestFailed(str(error), error.kind, error.billed, error.window))
     finally:
-        run.under_way.remove(settled)
-        settled.set()
+        run.under_way.settle(run)
     await _recover(run, failure)
 
 

@@ -47,13 +47,28 @@ class Parts(NamedTuple):
     parent: "Run | None" = None
 
 
+class UnderWay(set["Run"]):
+    """The runs of a team that have a request under way, and so hold a reservation."""
+
+    _settled: asyncio.Event | None = None
+
+    async def wait(self) -> None:
+        self._settled = self._settled or asyncio.Event()
+        await self._settled.wait()
+
+    def settle(self, run: "Run") -> None:
+        self.remove(run)
+        if self._settled:
+            self._settled.set()
+            self._settled = None
+
+
 class Run:
     def __init__(self, state: State, parts: Parts) -> None:
         self.state, self.parts = state, parts
         self.context, self.kit, self.model = parts.context, parts.kit, parts.model
         self.above: list[Run] = [parts.parent, *parts.parent.above] if parts.parent else []
-        # The requests under way in the whole team. Each event is set when its request settles.
-        self.under_way: set[asyncio.Event] = parts.parent.under_way if parts.parent else set()
+        self.under_way: UnderWay = parts.parent.under_way if parts.parent else UnderWay()
         self.failures_before_fallback = 0
         self.runs_before: int | None = None  # in its thread, when it began
         self._epoch = time.time() - time.monotonic()  # so that a change of clock costs no budget

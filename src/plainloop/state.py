@@ -37,6 +37,7 @@ from plainloop.text import shorten, spell_call
 from plainloop.writes import Writes
 
 UNKNOWN = "The call was started, but its outcome is unknown: it may or may not have taken effect."
+_AFTER_WAITING = {Started, Resumed}  # the time before these is not working time
 
 
 class Spent(Value, frozen=True):
@@ -171,8 +172,8 @@ class State:
         return Asked(question_id, call_id, kind, why, definition)
 
     def apply(self, event: Event) -> None:
-        if type(event) not in (Resumed, Started):  # the time before these was spent waiting
-            self.seconds += max(event.at - self.at, 0)
+        if event.at > self.at and type(event) not in _AFTER_WAITING:
+            self.seconds += event.at - self.at
         self.seq, self.at = event.seq + 1, event.at
         match event:
             case Requested():

@@ -2,7 +2,6 @@
 
 import json
 import re
-from typing import NamedTuple
 
 import msgspec
 
@@ -13,29 +12,29 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 _PDF_PAGE = re.compile(rb"/Type\s*/Page\b")
 
 
-class Size(NamedTuple):
+class Size(msgspec.Struct, frozen=True, gc=False):
     tokens: int  # an estimate, for the context window
     bound: int  # no tokenizer makes more than this, for the budget
 
 
 def measure(text: str) -> Size:
     """About 3.5 ASCII characters make a token, and each Chinese character is one."""
-    size = len(text) if text.isascii() else len(text.encode())
-    wide = (size - len(text) + 1) // 2
-    return Size(((len(text) - wide) * 2 + 6) // 7 + wide, size)
+    length = len(text)
+    if text.isascii():
+        return Size((length * 2 + 6) // 7, length)
+    size = len(text.encode())
+    wide = (size - length + 1) // 2
+    return Size(((length - wide) * 2 + 6) // 7 + wide, size)
 
 
 def measure_message(message: Message) -> Size:
-    tokens, bound = measure(message.text)
+    text = message.text + message.call_id
     if message.calls or message.reasoning:
-        more = measure(msgspec.json.encode((message.calls, message.reasoning)).decode())
-        tokens, bound = (
-            tokens + more.tokens + 12 * len(message.calls),
-            bound + more.bound + 40 * len(message.calls),
-        )
+        text += msgspec.json.encode((message.calls, message.reasoning)).decode()
+    size, parts = measure(text), 1 + len(message.calls)
     pages = sum(map(_pages, message.media)) if message.media else 0
-    # The constants allow for the role markers and ids around a message, and for each image.
-    return Size(tokens + 12 + 1600 * pages, bound + 40 + len(message.call_id) + 5000 * pages)
+    # The constants allow for the markers around a message and each call, and for each image.
+    return Size(size.tokens + 12 * parts + 1600 * pages, size.bound + 40 * parts + 5000 * pages)
 
 
 def _pages(media: Media) -> int:

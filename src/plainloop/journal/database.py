@@ -115,6 +115,7 @@ class Database:
         try:
             # The format is checked before anything is set, so that a refused file is untouched.
             outdated = self._format(connection) < len(MIGRATIONS)
+            connection.execute("PRAGMA page_size = 2048")  # a commit rewrites whole pages
             connection.execute("PRAGMA journal_mode = WAL")
             connection.executescript("PRAGMA synchronous = NORMAL; PRAGMA fullfsync = ON")
             if outdated:

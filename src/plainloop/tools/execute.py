@@ -160,7 +160,8 @@ async def finish(run: Run, result: CallFinished) -> None:
             run.record(blank.replace(text="[The result was withheld by a guard.]"))
             raise
     limit = compaction.result_limit(run.state.conversation)
-    if measure(result.digest or result.text).tokens > limit:
+    shown = result.digest or result.text
+    if len(shown) * 2 > limit and measure(shown).tokens > limit:
         result = result.replace(max_tokens=limit)
     run.record(result)
 
