@@ -5,14 +5,7 @@ import contextlib
 import copy
 import os
 import time
-from collections.abc import (
-    AsyncGenerator,
-    Awaitable,
-    Callable,
-    Generator,
-    Iterable,
-    Mapping,
-)
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Mapping
 from typing import Any, Self, TypeVar, Unpack
 
 from plainloop import lifecycle, resuming, starting, wiring
@@ -85,17 +78,13 @@ class Agent:
         approve_writes: bool = False,
         **budget: Unpack[Limits],
     ) -> None:
-        default = None if model else os.environ.get("PLAINLOOP_MODEL")
-        self._default_model = Model(default) if default else None
-        self.model = (
-            Model(model) if model and isinstance(model, str) else model or self._default_model
-        )
+        named = model or os.environ.get("PLAINLOOP_MODEL") or None
+        self.model = Model(named) if isinstance(named, str) else named
+        self._default_model = None if model else self.model
         if self.model and not (hasattr(self.model, "prepare") and hasattr(self.model, "complete")):
             raise SetupError(f"model must be a string, a Model or a ChatModel, not {model!r}.")
         if callable(tools) and not _takes_a_context(tools):
-            raise SetupError(
-                "tools must be a list, as in tools=[lookup], or a function of a Context."
-            )
+            raise SetupError("tools must be a list, as in [lookup], or a function of a Context.")
         self.name, self.description, self.instructions = name, description, instructions
         self.tools = tools if callable(tools) else list(map(_as_tool, tools))
         self.output = None if output in (None, str) else Output(output)

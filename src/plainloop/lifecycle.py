@@ -1,4 +1,4 @@
-"""Around the loop: loading and claiming a run, taking a turn in a thread, and ending well."""
+"""Around the loop: loading, claiming and following a run, and ending it well."""
 
 import asyncio
 import contextlib
@@ -52,10 +52,10 @@ def unknown_run(run_id: object) -> UnknownRun:
 
 
 def is_final(state: State) -> bool:
-    ended = state.ended
-    return bool(
-        ended and (ended.outcome == "done" or ended.reason == "superseded" or not state.goal)
-    )
+    """Whether it can never go on. A run with no goal is one whose goal a guard stopped."""
+    if not (ended := state.ended):
+        return False
+    return ended.outcome == "done" or ended.reason == "superseded" or not state.goal
 
 
 @contextlib.asynccontextmanager
@@ -148,11 +148,8 @@ async def drive(run: Run, think: Callable[[Run], Awaitable[None]]) -> Stop | Non
     except Stop as stopped:
         stop = stopped
     except TimeoutError:
-        stop = (
-            Stop(CANCELLED.detail, "cancelled")
-            if watcher.cancelled
-            else budget.out_of_time(state.budget)
-        )
+        cancelled = Stop(CANCELLED.detail, "cancelled")
+        stop = cancelled if watcher.cancelled else budget.out_of_time(state.budget)
     except (asyncio.CancelledError, KeyboardInterrupt):
         with contextlib.suppress(StoreError, RunBusy):  # then it resumes as after a crash
             if run.parts.effects.leaving and not (outcome or state.started.parent):

@@ -111,9 +111,8 @@ def _resumption(state: State, budget: Budget) -> Resumed:
     if state.ended or state.queued:
         return Resumed(budget, 0, progress)
     last = state.resumed
-    return Resumed(
-        budget, 1 + (last.crashes if last and last.progress == progress else 0), progress
-    )
+    before = last.crashes if last and last.progress == progress else 0
+    return Resumed(budget, before + 1, progress)
 
 
 async def reopen(run: Run, budget: Budget, decided: list[Decision]) -> None:
@@ -130,12 +129,8 @@ async def _decide(run: Run, budget: Budget, decided: list[Decision]) -> None:
     """Check all of the decisions, then record each with the run or sub-agent that asked."""
     runs = {run.state: run}
     for _, state, progress in run.state.walk(open_only=True) if decided else ():
-        member = (
-            getattr(runs[state].kit.tools.get(progress.call.name), "agent", None)
-            if state in runs
-            else None
-        )
-        if member and progress.child:
+        tool = runs[state].kit.tools.get(progress.call.name) if state in runs else None
+        if progress.child and (member := getattr(tool, "agent", None)):
             parts = await wiring.for_child(member, progress.child.id, runs[state])
             runs[progress.child] = Run(progress.child, parts)
     for decision in decided:
