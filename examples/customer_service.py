@@ -2,7 +2,8 @@
 
     plainloop run examples/customer_service.py "Please refund order ORD-9911, it arrived broken"
 
-EMBEDDED
+The embedded model fills in the order and the amount, but can take the wrong path: it has asked to
+refund an order that was only asked about, which is what the approval is for.
 """
 
 from support import lookup_order, send_refund

@@ -45,12 +45,12 @@ def runs(args: argparse.Namespace) -> int:
     if args.json:
         out_json(records)
         return 0
-    out(f"{'RUN':16}  {'STARTED':16}  {'OUTCOME':22} STEPS   CENTS  GOAL")
+    out(f"{'RUN':16}  {'STARTED':16}  {'OUTCOME':23} STEPS   CENTS  GOAL")
     for run in records:
         started = f"{datetime.fromtimestamp(run.started):%Y-%m-%d %H:%M}"
         outcome = f"{run.outcome} ({run.reason})" if run.reason else run.outcome
         cost = "?" if run.cost_cents is None else f"{run.cost_cents:.2f}"
-        out(f"{run.id}  {started}  {outcome:22} {run.steps:5} {cost:>7}  {one_line(run.goal, 60)}")
+        out(f"{run.id}  {started}  {outcome:23} {run.steps:5} {cost:>7}  {one_line(run.goal, 60)}")
     return 0
 
 
