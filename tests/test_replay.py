@@ -299,8 +299,14 @@ def test_a_flow_that_takes_another_edge_today():
 
 def test_a_run_that_was_abandoned_midway():
     agent = agent_with(LOOK, call("lookup", order_id="B"), "Done")
-    events = agent.stream("A?")
-    run_id = next(events).run_id
+
+    async def hold(event):
+        """Between two calls, or an abandoned tool's thread could finish during the replay."""
+        if isinstance(event, CallFinished):
+            await asyncio.Event().wait()
+
+    events = agent.replace(on_event=hold).stream("A?")
+    run_id = next(event for event in events if isinstance(event, CallFinished)).run_id
     events.close()
     assert not difference(agent, agent.result(run_id))
     assert not difference(agent, agent.resume(run_id))
