@@ -7,6 +7,7 @@
 An intent (Requested, CallStarted) is stored before its effect, and the outcome after it.
 """
 
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
@@ -43,13 +44,17 @@ class Budget(Value, frozen=True, omit_defaults=False):
     needs_price: bool = False  # the money ceiling was asked for, so an unknown price is refused
 
 
-class Setup(Value, frozen=True):
+class Setup(Value, frozen=True, dict=True):
     """The part of the prompt that is the same on every step."""
 
     instructions: dict[str, str]  # by source, such as "role"
     tools: tuple[ToolSpec, ...] = ()
     output_schema: Json | None = None
     parallel: bool = True
+
+    @cached_property
+    def json(self) -> bytes:
+        return msgspec.json.encode(self)
 
 
 class Aside(Value, frozen=True):

@@ -100,7 +100,7 @@ class Progress(msgspec.Struct, eq=False):
 
 class State:
     def __init__(self, started: Started, conversation: Conversation) -> None:
-        self.started = started
+        self.id, self.started = started.run_id, started
         self.conversation = conversation
         self.budget = started.budget
         self.goal: Goal | None = None
@@ -136,10 +136,6 @@ class State:
         self.routed: Routed | None = None
         self.node_results: dict[str, CallFinished] = {}  # the latest of each, oldest first
         self.visits: Counter[tuple[str, str]] = Counter()  # by node and stage
-
-    @property
-    def id(self) -> str:
-        return self.started.run_id
 
     def total(self, *, reserved: bool = False) -> Spent:
         """What this run and its sub-agents have spent; if `reserved`, with requests under way."""

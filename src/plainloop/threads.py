@@ -13,14 +13,17 @@ import inspect
 import os
 import queue
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Sequence
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _IDLE_SECONDS = 30
-_MOMENT = 0 if os.name == "nt" else 0.0003  # the shortest wait on Windows is 15 ms
+# Most calls return at once, and a moment's wait in place costs less than a trip round the loop.
+# A wait that outlasts the kernel's tick sets no timer, and is cheaper still. Windows has neither.
+_MOMENT, _TICK = (0, 0) if os.name == "nt" else (0.0003, 0.005)
 _idle: list["queue.SimpleQueue[BlockingCall]"] = []
 _inner = threading.local()
 _lock = threading.Lock()
@@ -34,17 +37,19 @@ async def resolved(value: Awaitable[T] | T) -> T:
 
 async def in_thread(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Call a blocking function, with the caller's context variables. Cancelling abandons it."""
-    value: T = await BlockingCall(fn, args, kwargs).result()
+    value: T = await BlockingCall(functools.partial(fn, *args, **kwargs)).result()
     return value
 
 
 class BlockingCall:
+    """A call on another thread. If `trusted` to be quick, it may hold the loop up for a tick."""
+
     value: Any = None
     error: BaseException | None = None
     waiter: "asyncio.Future[None] | None" = None
 
-    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self._call = functools.partial(contextvars.copy_context().run, fn, *args, **kwargs)
+    def __init__(self, call: Callable[[], Any], *, trusted: bool = False) -> None:
+        self._call, self._context = call, contextvars.copy_context()
         self._running = threading.Lock()
         self._running.acquire()
         try:
@@ -52,12 +57,13 @@ class BlockingCall:
         except IndexError:
             inbox = queue.SimpleQueue()
             threading.Thread(target=_work, args=[inbox], name="plainloop-tool", daemon=True).start()
+        start = time.perf_counter()
         inbox.put(self)
-        # Most calls return at once, and a moment's wait costs less than a trip round the loop.
-        self.was_quick = self._running.acquire(timeout=_MOMENT)
+        self.done = self._running.acquire(True, _TICK if trusted else _MOMENT)
+        self.was_quick = time.perf_counter() - start < _MOMENT
 
     async def result(self) -> Any:
-        if not self.was_quick:
+        if not self.done:
             self.waiter = asyncio.get_running_loop().create_future()
             if self._running.locked():
                 await self.waiter
@@ -67,7 +73,7 @@ class BlockingCall:
 
     def run(self) -> None:
         try:
-            self.value = self._call()
+            self.value = self._context.run(self._call)
         except BaseException as error:
             self.error = error
 

@@ -1,5 +1,6 @@
 """Events as stored JSON. A setup is kept apart, so that runs with the same one share a copy."""
 
+import functools
 import hashlib
 from collections.abc import Iterable, Sequence
 
@@ -17,10 +18,15 @@ def encode(events: Sequence[Event]) -> tuple[bytes, tuple[str, bytes] | None]:
     """The JSON of one commit, and the digest and JSON of the setup in it, if there is one."""
     for index, event in enumerate(events):
         if type(event) is Configured:
-            setup = _encode(event.setup)
+            setup = event.setup.json
             rest = [*events[:index], event.replace(setup=_NO_SETUP), *events[index + 1 :]]
-            return _encode(rest), (hashlib.sha256(setup).hexdigest()[:32], setup)
+            return _encode(rest), (_digest(setup), setup)
     return _encode(events), None
+
+
+@functools.lru_cache(32)
+def _digest(setup: bytes) -> str:
+    return hashlib.sha256(setup).hexdigest()[:32]
 
 
 def decode(commits: Iterable[tuple[bytes, bytes | None]]) -> list[Event]:

@@ -137,8 +137,8 @@ class Model:
         return markup.lift_calls(reply, anywhere=in_text)
 
     async def aclose(self) -> None:
-        if http := sys.modules.get("plainloop.models.http"):
-            await http.close_idle()
+        if connections := sys.modules.get("plainloop.models.connections"):
+            await connections.close_idle()
 
     def _check(self) -> None:
         _expect("The model's name", self.name, str, 'text, such as "deepseek:deepseek-chat"')

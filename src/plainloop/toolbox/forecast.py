@@ -79,13 +79,15 @@ async def _locate(base_url: str, city: str, country: str) -> Json:
 
 
 async def _get(base_url: str, path: str, query: Json) -> Any:
+    import aiohttp  # it is slow to import
     from yarl import URL
 
-    from plainloop.models.http import open_session  # the HTTP client is slow to import
+    from plainloop.models.connections import connector_for
     from plainloop.models.proxies import proxy_for
 
     url = URL(base_url) / path
-    async with open_session(proxy_for(url)) as session:
+    connector, proxy = connector_for(proxy_for(url))
+    async with aiohttp.ClientSession(connector=connector, proxy=proxy) as session:
         try:
             async with asyncio.timeout(15), session.get(url, params=query) as response:
                 if response.ok:

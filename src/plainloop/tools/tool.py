@@ -49,6 +49,7 @@ class Tool:
     timeout: float | None = 60
     digest: Callable[[Any], Any] | None = None
     builtin = False
+    _quick_calls = 0  # in a row
 
     def __init__(
         self, name: str, description: str | None, schema: Json | None, fn: Callable[..., Any]
@@ -141,8 +142,10 @@ class Tool:
         if self._is_async:
             pending = self.fn(*positional, **arguments)
         else:
-            call = BlockingCall(self.fn, positional, arguments)
-            if call.was_quick and not (call.error or hasattr(call.value, "__await__")):
+            bound = functools.partial(self.fn, *positional, **arguments)
+            call = BlockingCall(bound, trusted=self._quick_calls >= 16)
+            self._quick_calls = self._quick_calls + 1 if call.was_quick else 0
+            if call.done and not (call.error or hasattr(call.value, "__await__")):
                 return call.value
             pending = call.result()
         try:

@@ -1,0 +1,148 @@
+"""One POST, against servers that frame, compress, refuse and hang up in many ways."""
+
+import contextlib
+import gzip
+import json
+import os
+import socketserver
+import ssl
+import subprocess
+import sys
+import threading
+
+import pytest
+import trustme
+
+from plainloop import Agent, Model
+
+REPLY = json.dumps({"choices": [{"message": {"content": "你好"}}]}).encode()
+
+
+def response(body=REPLY, status="200 OK", headers=""):
+    return f"HTTP/1.1 {status}\r\n{headers}Content-Length: {len(body)}\r\n\r\n".encode() + body
+
+
+class Handler(socketserver.StreamRequestHandler):
+    """A line of the script is bytes to send, or a function of the handler that ends the talk."""
+
+    def handle(self):
+        self.server.connections += 1
+        while self.rfile.peek(1):
+            self.head = b"".join(iter(self.rfile.readline, b"\r\n")).decode()
+            self.server.heads.append(self.head)
+            if callable(line := self.server.script.pop(0)):
+                line(self)
+                return
+            self.read_body()
+            self.wfile.write(line)
+
+    def read_body(self):
+        self.rfile.read(int(self.head.partition("Content-Length: ")[2].split()[0]))
+
+
+def then_hang_up(data):
+    return lambda handler: (handler.read_body(), handler.wfile.write(data))
+
+
+@pytest.fixture
+def server():
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as made:
+        made.daemon_threads, made.script, made.heads, made.connections = True, [], [], 0
+        made.address = f"127.0.0.1:{made.server_address[1]}"
+        made.handle_error = lambda *_: None
+        threading.Thread(target=made.serve_forever, args=[0.01], daemon=True).start()
+        yield made
+        made.shutdown()
+
+
+def agent_for(server, *script, url="http://{}/v1", **options):
+    server.script += script
+    return Agent(Model("m", base_url=url.format(server.address), **{"retries": 0} | options))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        response(gzip.compress(REPLY), headers="Content-Encoding: gzip\r\n"),
+        b"HTTP/1.1 102 Processing\r\n\r\nHTTP/1.1 100 Continue\r\n\r\n" + response(),
+        then_hang_up(b"HTTP/1.0 200 OK\r\n\r\n" + REPLY),
+        then_hang_up(response(headers="Connection: close\r\n")),
+    ],
+    ids=["gzip", "interim", "until the end", "closing"],
+)
+def test_each_framing_is_read_and_the_next_request_works(server, line):
+    with agent_for(server, line, line) as agent:
+        assert [agent.run("Hi").answer for _ in range(2)] == ["你好", "你好"]
+
+
+def test_a_connection_is_kept_through_a_refusal(server):
+    busy = response(b"{}", "429 Too Many Requests", "Retry-After: 0\r\n")
+    with agent_for(server, response(), busy, response(), retries=1) as agent:
+        assert [agent.run("Hi").answer for _ in range(2)] == ["你好", "你好"]
+    assert (server.connections, len(server.heads)) == (1, 3)
+
+
+@pytest.mark.parametrize("data", [b"", b"SSH-2.0-OpenSSH\r\n\r\n", response()[:-5]])
+def test_a_broken_response_is_retried_and_may_have_been_billed(server, data):
+    with agent_for(server, then_hang_up(data), response(), retries=1) as agent:
+        result = agent.run("Hi")
+        [failed] = [e for e in agent.events(result.id) if type(e).__name__ == "RequestFailed"]
+    assert (result.answer, failed.kind, failed.billed) == ("你好", "transient", True)
+    assert server.address in failed.error
+
+
+def test_a_late_reply_never_answers_the_next_request(server):
+    def answer_late(handler):
+        handler.read_body()
+        handler.rfile.peek(1)  # until the client has given up
+        with contextlib.suppress(OSError):
+            handler.wfile.write(response(REPLY.replace(rb"\u597d", b"late")))
+
+    with agent_for(server, response(), answer_late, response(), timeout=1) as agent:
+        assert [agent.run("Hi").answer for _ in range(3)] == ["你好", None, "你好"]
+
+
+def test_a_refusal_is_heard_before_a_large_body_has_gone(server):
+    heard = threading.Event()
+
+    def refuse(handler):
+        handler.wfile.write(response(b"No such key.", "401 Unauthorized"))
+        heard.wait()
+
+    with agent_for(server, refuse, response(), timeout=20) as agent:
+        assert "No such key" in agent.run("x" * 30_000_000, max_tokens=10**9).summary
+        assert agent.run("Hi").answer == "你好"
+    heard.set()
+
+
+def test_a_redirect_is_not_followed(server):
+    moved = response(b"", "307 Temporary Redirect", f"Location: http://{server.address}/other\r\n")
+    with agent_for(server, moved, response()) as agent:
+        assert agent.run("Hi").reason == "model_error"
+    assert len(server.heads) == 1
+
+
+def test_the_address_gives_the_path_the_query_and_the_login(server):
+    with agent_for(server, response(), url="http://ann:pw@{}/模型/v1?version=1") as agent:
+        agent.run("Hi")
+    line, *headers = server.heads[0].splitlines()
+    assert line == "POST /%E6%A8%A1%E5%9E%8B/v1/chat/completions?version=1 HTTP/1.1"
+    assert {f"Host: {server.address}", "Authorization: Basic YW5uOnB3"} <= set(headers)
+
+
+@pytest.mark.parametrize(("trusted", "status"), [(True, 0), (False, 1)])
+def test_tls_is_verified(server, tmp_path, trusted, status):
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    (authority if trusted else trustme.CA()).cert_pem.write_to_path(tmp_path / "ca.pem")
+    server.get_request = lambda: (context.wrap_socket(server.socket.accept()[0], True), "")
+    server.script += [response()] * 2
+    program = f"""if True:
+        from plainloop import Agent, Model
+        agent = Agent(Model("m", base_url="https://{server.address}", retries=0))
+        raise SystemExit(any(agent.run("Hi" * size).answer is None for size in (200_000, 1)))
+    """
+    env = os.environ | {"SSL_CERT_FILE": str(tmp_path / "ca.pem")}
+    ran = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
+    assert (ran.returncode, server.connections) == (status, int(trusted)), ran.stderr
+    assert ("certificate verify failed" in ran.stderr) is not trusted
