@@ -17,16 +17,16 @@ from plainloop import (
     Reply,
     SetupError,
     Usage,
-    lifecycle,
     testing,
     tool,
 )
+from plainloop.background import block_on
 from plainloop.cli import main
 from plainloop.evals import as_html, check, evaluate
 from plainloop.evals.cases import case_from
 from plainloop.events import Goal
+from plainloop.runs import loading
 from plainloop.testing import ScriptedModel
-from plainloop.threads import block_on
 
 LOOK, REFUND = call("lookup", order_id="A"), call("refund", order_id="A", amount=149)
 GATED = {"requires_approval": True}
@@ -139,7 +139,7 @@ def test_a_recorded_run_makes_a_case_that_it_passes(shop, provider):
     agent.run("Hi", thread="t")
     result = agent.run("Refund A", thread="t")
     agent.resume(result.id, approve={result.pending[0]: {"order_id": "A", "amount": 100}})
-    case = case_from(block_on(lifecycle.load(agent.journal, result.id)))
+    case = case_from(block_on(loading.load(agent.journal, result.id)))
     assert case["calls"][1] == {
         "name": "refund",
         "arguments": {"order_id": "A", "amount": 149},

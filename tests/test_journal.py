@@ -11,10 +11,10 @@ import pytest
 from postgres import postgres_server, postgres_url  # noqa: F401
 
 from plainloop import Agent, RunBusy, RunRecord, SetupError, UnknownRun
+from plainloop.background import block_on
 from plainloop.events import Budget, Configured, Ended, Goal, Queued, Setup, Started
 from plainloop.journal import Day, open_journal
 from plainloop.testing import ScriptedModel
-from plainloop.threads import block_on
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

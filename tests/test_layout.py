@@ -10,12 +10,13 @@ PACKAGE = Path(plainloop.__file__).parent
 
 # A module may import from its own layer and those before it. The longest matching name counts.
 LAYERS = {
-    "values": "errors messages events protocol text redaction threads calls tools.repair",
+    "values": "errors messages events protocol text redaction calls tools.repair "
+    "threads background",
     "state": "state conversation repeats writes context compaction history summary",
     "tools": "tools output",
     "seams": "models journal memory mcp toolbox testing",
     "loop": "loop run gate replies budget kit feed effects extension tools.builtin tools.execute",
-    "runs": "lifecycle starting resuming decisions wiring turns result trace",
+    "runs": "runs result trace",
     "agents": "agent teams planning remembering flows __init__",
     "doors": "cli web worker evals otel starter __main__",
 }

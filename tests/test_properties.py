@@ -3,16 +3,22 @@
 import asyncio
 import json
 
+import msgspec
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from provider import Provider, Raw, Say, call, delta, error, prompt_tokens, sse
 
-from plainloop import Agent, Call, Context, Tool, Transient, lifecycle, tool
+from plainloop import Agent, Call, Context, Tool, Transient, tool
+from plainloop.background import block_on
+from plainloop.conversation import Conversation
 from plainloop.models.sse import EventParser
+from plainloop.repeats import Repeats
+from plainloop.runs import loading
+from plainloop.state import Progress, State, fold
 from plainloop.testing import ScriptedModel
-from plainloop.threads import block_on
 from plainloop.tools.repair import parse_json
+from plainloop.writes import Writes
 
 text = st.text(st.sampled_from("a好'\"\\{}[],: \n`") | st.characters(codec="utf-8"), max_size=8)
 scalars = st.none() | st.booleans() | st.integers() | st.floats(-1e9, 1e9) | text
@@ -99,7 +105,7 @@ class Runs(RuleBasedStateMachine):
     @initialize(window=st.sampled_from([None, 3000]), stream=st.booleans())
     def build(self, window, stream):
         self.provider, self.stream, self.result = Provider(), stream, None
-        self.old_questions, self.allowed, self.ran = [], [], []
+        self.old_questions, self.allowed, self.ran, self.seen = [], [], [], []
 
         def note(name, n, context):
             self.ran.append((name, n, context.idempotency_key))
@@ -204,26 +210,27 @@ class Runs(RuleBasedStateMachine):
             keys.add(key)
 
     @invariant()
-    def the_fold_of_the_journal_is_the_live_state(self):
-        if self.result:
-            live, folded = (
-                self.result._state,
-                block_on(lifecycle.load(self.agent.journal, self.result.id)),
-            )
-            assert self.agent.result(self.result.id) == self.result
-            assert folded.conversation.entries == live.conversation.entries
-            assert vars(folded.repeats) == vars(live.repeats)
-            assert vars(folded.writes) == vars(live.writes)
-            for name in (
-                "seq",
-                "budget",
-                "spent",
-                "answer",
-                "failures",
-                "overflows",
-                "corrections",
-            ):
-                assert getattr(folded, name) == getattr(live, name)
+    def the_fold_of_the_journal_is_the_live_state_and_the_kept_one(self):
+        if result := self.result:
+            folded = fold(block_on(loading.read_with_thread(self.agent.journal, result.id)))
+            kept = block_on(loading.load(self.agent.journal, result.id))
+            assert as_data(folded) == as_data(result._state) == as_data(kept)
+            assert self.agent.result(result.id) == result
+        for earlier, data in self.seen:  # going on with a run leaves its old results as they were
+            assert as_data(earlier._state) == data
+        self.seen += [(result, as_data(result._state))] if result else []
+
+
+def as_data(part):
+    if isinstance(part, dict):
+        return {k: as_data(v) for k, v in part.items() if k not in ("cache", "characters")}
+    if isinstance(part, list | set):
+        return type(part)(map(as_data, part))
+    if isinstance(part, Progress):
+        return msgspec.structs.astuple(part)
+    return (
+        as_data(vars(part)) if isinstance(part, State | Conversation | Repeats | Writes) else part
+    )
 
 
 TestRuns = Runs.TestCase

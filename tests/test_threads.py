@@ -1,6 +1,7 @@
 """Conversations: threads, a caller's own history, and runs that are cut short."""
 
 import asyncio
+import shutil
 import threading
 
 import pytest
@@ -195,3 +196,21 @@ def test_a_deleted_run_is_gone_from_its_thread_at_once(provider):
     fourth = agent.run("Four", thread="t")
     assert said(provider.requests[-1]) == ["Two", "OK.", "Three", "OK.", "Four"]
     assert (len(second.messages), fourth.messages) == (4, agent.result(fourth.id).messages)
+
+
+def test_two_copies_of_a_store_go_their_own_ways(shop, provider):
+    provider.say(call("refund", order_id="A", amount=1))
+    with shop.agent(store="one.db", approve_writes=True) as one:
+        paused = one.run("Refund A", thread="t")
+    shutil.copy("one.db", "two.db")
+    two = one.replace(store="two.db")
+    provider.say(call("refund", order_id="B", amount=2), call("refund", order_id="C", amount=3))
+    one.resume(paused.id, approve=paused.pending)
+    two.resume(paused.id, approve=paused.pending)
+    for agent, order in ((one, "B"), (two, "C")):
+        assert agent.result(paused.id).pending[0].arguments["order_id"] == order
+    for agent, order, other in ((one, "B", "C"), (two, "C", "B")):
+        provider.say("Done.")
+        agent.run("Never mind", thread="t")
+        assert f'\\"{order}\\"' in (sent := provider.bodies[-1].decode())
+        assert f'\\"{other}\\"' not in sent

@@ -1,22 +1,20 @@
 """`Agent` wires the parts together. Each method is written once, async, with a blocking view."""
 
 import asyncio
-import contextlib
 import copy
 import os
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Mapping
 from typing import Any, Self, TypeVar, Unpack
 
-from plainloop import lifecycle, resuming, starting, wiring
+from plainloop.background import block_on_each, blocking
 from plainloop.budget import Limits, with_limits
 from plainloop.context import Instructions
-from plainloop.decisions import Approvals, Denials
 from plainloop.effects import Effects
 from plainloop.errors import SetupError
 from plainloop.events import Budget, Ended, Event
 from plainloop.extension import Extension
-from plainloop.feed import Feed
+from plainloop.feed import Feed, one_by_one
 from plainloop.history import Content
 from plainloop.journal import Filters, RunRecord, Store, open_journal
 from plainloop.kit import Kit
@@ -28,8 +26,10 @@ from plainloop.protocol import ChatModel
 from plainloop.remembering import Remembering
 from plainloop.result import Result
 from plainloop.run import Guard, OnEvent, Run
+from plainloop.runs import lifecycle, loading, resuming, starting, wiring
+from plainloop.runs.decisions import Approvals, Denials
 from plainloop.state import State
-from plainloop.threads import block_on_each, blocking, in_thread, resolved
+from plainloop.threads import call_either, resolved
 from plainloop.tools import signature
 from plainloop.tools.tool import Context, Tool, ToolSource, tool
 
@@ -132,7 +132,7 @@ class Agent:
 
     def astream(self, goal: Content, **options: Unpack[RunOptions]) -> AsyncGenerator[Event, None]:
         """`run`, as its events and TextDeltas. The last event has the `result`."""
-        return _each(_batches(lambda feed: self._start(goal, feed, options)))
+        return one_by_one(_batches(lambda feed: self._start(goal, feed, options)))
 
     def stream(self, goal: Content, **options: Unpack[RunOptions]) -> Generator[Event, None, None]:
         """`run`, as its events and TextDeltas. The last event has the `result`."""
@@ -142,7 +142,7 @@ class Agent:
         self, run_id: str, **options: Unpack[ResumeOptions]
     ) -> AsyncGenerator[Event, None]:
         """`resume`, as a stream."""
-        return _each(_batches(lambda feed: self._resume(run_id, feed, options)))
+        return one_by_one(_batches(lambda feed: self._resume(run_id, feed, options)))
 
     def stream_resume(
         self, run_id: str, **options: Unpack[ResumeOptions]
@@ -156,7 +156,7 @@ class Agent:
 
     def afollow(self, run_id: str, *, start: int = 0) -> AsyncGenerator[Event, None]:
         """The events of a run in any process, from `seq == start`. The last has the `result`."""
-        return _each(self._follow(run_id, start))
+        return one_by_one(self._follow(run_id, start))
 
     def follow(self, run_id: str, *, start: int = 0) -> Generator[Event, None, None]:
         """The events of a run in any process, from `seq == start`. The last has the `result`."""
@@ -167,13 +167,11 @@ class Agent:
         give_up = time.monotonic() + wait
         while time.monotonic() < give_up and await self.journal.runs(id=run_id, outcome="running"):
             await asyncio.sleep(0.02)
-        return self._result(await lifecycle.load(self.journal, run_id))
+        return self._result(await loading.load(self.journal, run_id))
 
     async def aevents(self, run_id: str) -> list[Event]:
         """A run's journal."""
-        if not (events := await self.journal.read(run_id)):
-            raise lifecycle.unknown_run(run_id)
-        return events
+        return await loading.read(self.journal, run_id)
 
     async def aruns(self, **filters: Unpack[Filters]) -> list[RunRecord]:
         """The runs in the store, newest first."""
@@ -194,7 +192,7 @@ class Agent:
         run_ids = [record.id for record in records]
         await self.journal.delete(run_ids)
         if filters.keys() == {"user"} and hasattr(self.memory, "forget"):
-            await resolved(await in_thread(self.memory.forget, user=filters["user"]))
+            await call_either(self.memory.forget, user=filters["user"])
         return len(run_ids)
 
     async def aclose(self) -> None:
@@ -276,9 +274,9 @@ class Agent:
         return self._result(await resuming.resume(self, run_id, feed, **options))
 
     async def _follow(self, run_id: str, start: int) -> AsyncGenerator[list[Event], None]:
-        async for events in lifecycle.follow(self.journal, run_id, start):
+        async for events in loading.follow(self.journal, run_id, start):
             if events and isinstance(last := events[-1], Ended):
-                state = await lifecycle.load(self.journal, run_id)
+                state = await loading.load(self.journal, run_id)
                 events[-1] = self._result(state).as_event(last)
             yield events
 
@@ -302,10 +300,3 @@ def _batches(work: Callable[[Feed], Awaitable[Result]]) -> AsyncGenerator[list[E
         feed.put((await work(feed)).as_event())
 
     return Feed().read(to_the_end)
-
-
-async def _each(batches: AsyncGenerator[list[Event], None]) -> AsyncGenerator[Event, None]:
-    async with contextlib.aclosing(batches):
-        async for batch in batches:
-            for event in batch:
-                yield event

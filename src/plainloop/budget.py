@@ -1,6 +1,8 @@
 """The four ceilings. Each is checked before the spend, against the most that it could be."""
 
+import asyncio
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, TypedDict
 
 from plainloop import context
@@ -58,24 +60,45 @@ def out_of_time(budget: Budget) -> Stop:
     return Stop(f"It used all of its {budget.max_seconds:g} seconds.", "time")
 
 
+class UnderWay(set["Run"]):
+    """The runs that pay from one budget and have a request under way, and so a reservation."""
+
+    _settled: asyncio.Event | None = None
+
+    async def fit(self, wanted: Requested, cut: Callable[[Requested], Requested]) -> Requested:
+        """Most of a reservation comes back, so a request waits for that rather than be cut."""
+        while True:
+            try:
+                intent = cut(wanted)
+                if intent.max_output == wanted.max_output or not self:
+                    return intent
+            except Stop:
+                if not self:
+                    raise
+            self._settled = self._settled or asyncio.Event()
+            await self._settled.wait()
+
+    def settle(self, run: "Run") -> None:
+        self.remove(run)
+        if self._settled:
+            self._settled.set()
+            self._settled = None
+
+
 async def reserve(run: "Run", aside: Aside | None) -> Requested:
     """The next request, cut to what this run's budget and each one above it can pay for."""
-    wanted, model = plan_request(run.state, aside), run.state.conversation.model
-    while True:
-        intent = wanted
-        try:
-            for payer in (run, *run.above):
-                spent = payer.state.total(reserved=True)
-                intent = afford(intent, model, payer.state.budget, spent)
-        except Stop as stop:
-            if not run.under_way:
+    model = run.state.conversation.model
+
+    def cut(intent: Requested) -> Requested:
+        for payer in (run, *run.above):
+            try:
+                intent = afford(intent, model, payer.state.budget, payer.state.total(reserved=True))
+            except Stop as stop:
                 stop.run_id = payer.state.id
                 raise
-        else:
-            if intent.max_output == wanted.max_output or not run.under_way:
-                return intent
-        # A teammate's reservation is in the way, and most of it will come back.
-        await run.under_way.wait()
+        return intent
+
+    return await run.under_way.fit(plan_request(run.state, aside), cut)
 
 
 def plan_request(state: State, aside: Aside | None) -> Requested:

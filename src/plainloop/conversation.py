@@ -1,6 +1,5 @@
 """The messages that a model sees, and their size. It outlives a run when runs share a thread."""
 
-import copy
 import re
 from collections.abc import Hashable
 from typing import Any
@@ -36,6 +35,7 @@ class Conversation:
         self.results: dict[str, str] = {}  # whole, by call id
         self.position = 0  # of the next message
         self.turn = 0
+        self.characters = 0  # about how much it has ever held, for whoever keeps it in memory
         self.untrusted = False
         self.cache: dict[Hashable, Any] = {}  # see Request.cache
 
@@ -50,19 +50,20 @@ class Conversation:
         """The earliest turn of the thread that the messages still draw on."""
         return min((entry.turn for entry in self.entries), default=self.turn)
 
-    def copy(self) -> "Conversation":
-        other = copy.copy(self)
-        other.entries, other.messages = self.entries[:], self.messages[:]
-        other.results, self.cache = dict(self.results), {}
-        return other
-
     def add(self, message: Message) -> None:
         size = measure_message(message)
         self.entries.append(Entry(message, size, self.position, self.turn))
         self.messages.append(message)
         self.position += 1
+        self.characters += size.bound
+        for media in message.media:
+            self.characters += len(media.data)
         self.tokens += size.tokens
         self.bound += size.bound
+
+    def keep_result(self, call_id: str, text: str) -> None:
+        self.results[call_id] = text
+        self.characters += len(text)
 
     def remind(self, facts: list[str]) -> None:
         """Put facts ahead of the goal, which has not been sent yet."""

@@ -1,4 +1,4 @@
-"""The four places where a run touches the world. Replay and evaluation put their own in."""
+"""The places where a run touches the world. Replay and evaluation put their own in."""
 
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,9 @@ class Effects:
     """A run hands its own down to its sub-agents."""
 
     leaving = False  # set by a worker that shuts down: a cancelled run goes back to the queue
-    stopping = False  # and with this, each run cancels itself once its current effect is over
+
+    def between(self) -> None:
+        """Called when one effect is over and the next has not begun."""
 
     def prepare(self, model: ChatModel, run: "Run | None") -> Awaitable[ModelInfo]:
         """`run` is None for the check of the set-up, before a run begins."""

@@ -1,6 +1,7 @@
 """A run seen as a stream. The loop puts events here, and does not know who reads them."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable
 
 from plainloop.events import Event
@@ -41,3 +42,10 @@ class Feed:
         finally:
             if task.cancel():
                 await asyncio.wait([task])
+
+
+async def one_by_one(batches: AsyncGenerator[list[Event], None]) -> AsyncGenerator[Event, None]:
+    async with contextlib.aclosing(batches):
+        async for batch in batches:
+            for event in batch:
+                yield event

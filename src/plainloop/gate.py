@@ -2,10 +2,11 @@
 
 import contextlib
 import logging
+from typing import NamedTuple
 
 from plainloop import summary
 from plainloop.calls import CUT_OFF
-from plainloop.events import Asked, CallFinished
+from plainloop.events import CallFinished, Question
 from plainloop.run import Run
 from plainloop.state import UNKNOWN, Progress, State
 from plainloop.threads import resolved
@@ -23,6 +24,11 @@ REPEATED = (
 )
 
 
+class _Ask(NamedTuple):
+    kind: Question
+    why: str
+
+
 async def admit(run: Run) -> list[Job]:
     """The calls that may run now: one write, or the reads up to the next write."""
     allowed: list[Job] = []
@@ -33,8 +39,8 @@ async def admit(run: Run) -> list[Job]:
             break
         if progress.waiting or (progress.child and progress.child.waits()):
             blocked = True
-        elif isinstance(verdict := await _judge(run, progress, tool), Asked):
-            run.record(verdict)
+        elif isinstance(verdict := await _judge(run, progress, tool), _Ask):
+            run.ask(progress, *verdict)
             blocked = True
         elif blocked:
             continue  # calls keep their order; we only look ahead to put all questions at once
@@ -45,12 +51,12 @@ async def admit(run: Run) -> list[Job]:
     return allowed
 
 
-async def _judge(run: Run, progress: Progress, tool: Tool | None) -> Job | Asked | CallFinished:
+async def _judge(run: Run, progress: Progress, tool: Tool | None) -> Job | _Ask | CallFinished:
     state, started = run.state, progress.started
     if progress.decided and progress.decided.verdict != "approved":
         return close(progress, "", untrusted=bool(tool and tool.untrusted))
     if progress.in_flight and not _safe_to_repeat(progress, tool):
-        return in_doubt(run, progress, UNKNOWN)
+        return _Ask("in_doubt", UNKNOWN)
     try:
         job = _job(run, progress, tool)
     except ValueError as error:
@@ -66,7 +72,7 @@ async def _judge(run: Run, progress: Progress, tool: Tool | None) -> Job | Asked
         why = REPEATED
     else:
         why = await _needs_approval(run, job)
-    return state.question(progress, "approval", why, job.tool.definition) if why else job
+    return _Ask("approval", why) if why else job
 
 
 def _job(run: Run, progress: Progress, tool: Tool | None) -> Job:
@@ -129,12 +135,7 @@ def ask_about_interrupted_writes(run: Run) -> None:
     for progress in run.state.open_calls.values():
         tool = run.kit.tools.get(progress.call.name)
         if progress.in_flight and not (progress.waiting or _safe_to_repeat(progress, tool)):
-            run.record(in_doubt(run, progress, UNKNOWN))
-
-
-def in_doubt(run: Run, progress: Progress, why: str) -> Asked:
-    tool = run.kit.tools.get(progress.call.name)
-    return run.state.question(progress, "in_doubt", why, tool.definition if tool else "")
+            run.ask(progress, "in_doubt", UNKNOWN)
 
 
 def _safe_to_repeat(progress: Progress, tool: Tool | None) -> bool:

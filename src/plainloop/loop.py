@@ -42,8 +42,7 @@ async def loop(run: Run, think: Callable[[Run], Awaitable[None]]) -> Outcome:
                 raise Stop(f"The model gave no usable answer. {objection.text}", "model_error")
 
         budget.check_time(state.budget, run.seconds)
-        if run.parts.effects.stopping:  # a worker hands the run over between two effects
-            raise asyncio.CancelledError
+        run.parts.effects.between()  # a worker that shuts down hands the run over here
 
         # Act. The gate refuses bad calls, and holds back those that a person must decide.
         if state.open_calls:

@@ -4,12 +4,13 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from plainloop import events, lifecycle
+from plainloop import events
 from plainloop.agent import Agent
 from plainloop.errors import missing_extra
 from plainloop.events import Event
 from plainloop.messages import Call, Json
 from plainloop.models.providers import ALIASES, PROVIDERS
+from plainloop.runs import loading
 from plainloop.threads import resolved
 
 try:
@@ -65,7 +66,7 @@ class _Spans:
         if isinstance(event, events.Started):
             self._begin(event, event, "", {})
         elif isinstance(event, events.Resumed) and event.run_id not in self._runs:
-            state = await lifecycle.load(self._agent.journal, event.run_id)
+            state = await loading.load(self._agent.journal, event.run_id)
             calls = {call_id: progress.call for call_id, progress in state.open_calls.items()}
             self._begin(event, state.started, state.conversation.model.name, calls)
         elif run := self._runs.get(event.run_id):

@@ -1,6 +1,6 @@
 """The model seam. Anything with the two methods of `ChatModel` can drive an agent."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import msgspec
@@ -51,3 +51,9 @@ class ChatModel(Protocol):
 
     async def complete(self, request: Request, on_text: OnText | None) -> Reply:
         """Make one attempt, or raise ModelError. If `on_text` is given, stream text to it."""
+
+
+def with_fallbacks(model: ChatModel | None) -> Iterator[ChatModel]:
+    while model:
+        yield model
+        model = getattr(model, "fallback", None)

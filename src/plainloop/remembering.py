@@ -13,7 +13,7 @@ from plainloop.loop import request
 from plainloop.redaction import describe
 from plainloop.run import Run
 from plainloop.text import head, measure
-from plainloop.threads import in_thread, resolved
+from plainloop.threads import call_either
 from plainloop.tools import shapes
 from plainloop.tools.repair import parse_json
 
@@ -108,9 +108,7 @@ class Remembering(Extension):
                 await run.commit()
                 source = {"source": state.id} if hasattr(memory, "arelevant") else {}
                 user = state.started.user
-                await resolved(
-                    await in_thread(memory.remember, fact.text, user=user, key=fact.key, **source)
-                )
+                await call_either(memory.remember, fact.text, user=user, key=fact.key, **source)
                 kept.append(fact)
         except Exception as error:
             log.warning("Run %s could not update the memory: %s", state.id, describe(error))
@@ -129,7 +127,7 @@ class Remembering(Extension):
 
     async def _nearest(self, run: Run, query: str) -> list[Note]:
         memory = run.parts.effects.memory(run, self.memory)
-        found = await resolved(await in_thread(memory.recall, query, 5, user=run.context.user))
+        found = await call_either(memory.recall, query, 5, user=run.context.user)
         return list(map(_note, found))
 
     async def _aside(self, run: Run, goal: str) -> Aside:

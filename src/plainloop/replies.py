@@ -7,7 +7,7 @@ from plainloop.events import Noted, Replied, Requested
 from plainloop.kit import Kit
 from plainloop.messages import Call, Message, Usage
 from plainloop.protocol import Reply
-from plainloop.run import Run
+from plainloop.run import Run, screen
 from plainloop.state import State
 from plainloop.text import measure_message
 
@@ -24,8 +24,10 @@ async def receive(run: Run, reply: Reply, intent: Requested, seconds: float) -> 
     )
     if run.parts.guards:
         try:
-            passed = await run.screen(event)
-            screened = [(await run.screen(call)).replace(id=call.id) for call in passed.calls]
+            passed = await screen(run.parts, event)
+            screened = [
+                (await screen(run.parts, call)).replace(id=call.id) for call in passed.calls
+            ]
         except Stop:
             run.record(bill.replace(withheld=True))
             raise

@@ -9,16 +9,27 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from plainloop import budget
+from plainloop.budget import UnderWay
 from plainloop.effects import Effects
 from plainloop.errors import ModelError, SetupError, Stop
-from plainloop.events import Ended, Event, ModelChosen, Queued, Resumed, Started, TextDelta
+from plainloop.events import (
+    Asked,
+    Ended,
+    Event,
+    ModelChosen,
+    Question,
+    Queued,
+    Resumed,
+    Started,
+    TextDelta,
+)
 from plainloop.feed import Feed
 from plainloop.journal import Journal, RunRecord
 from plainloop.kit import Kit
 from plainloop.messages import Call
 from plainloop.protocol import ChatModel, Reply, Request
 from plainloop.redaction import describe
-from plainloop.state import State
+from plainloop.state import Progress, State
 from plainloop.text import one_line
 from plainloop.threads import resolved
 from plainloop.tools.tool import Context
@@ -47,22 +58,6 @@ class Parts(NamedTuple):
     parent: "Run | None" = None
 
 
-class UnderWay(set["Run"]):
-    """The runs of a team that have a request under way, and so hold a reservation."""
-
-    _settled: asyncio.Event | None = None
-
-    async def wait(self) -> None:
-        self._settled = self._settled or asyncio.Event()
-        await self._settled.wait()
-
-    def settle(self, run: "Run") -> None:
-        self.remove(run)
-        if self._settled:
-            self._settled.set()
-            self._settled = None
-
-
 class Run:
     def __init__(self, state: State, parts: Parts) -> None:
         self.state, self.parts = state, parts
@@ -70,7 +65,6 @@ class Run:
         self.above: list[Run] = [parts.parent, *parts.parent.above] if parts.parent else []
         self.under_way: UnderWay = parts.parent.under_way if parts.parent else UnderWay()
         self.failures_before_fallback = 0
-        self.runs_before: int | None = None  # in its thread, when it began
         self._epoch = time.time() - time.monotonic()  # so that a change of clock costs no budget
         self._unsaved: list[Event] = []
         self._relist = False
@@ -102,6 +96,12 @@ class Run:
             for event in events if self.parts.feed or self.parts.watchers else ():
                 await self._announce(event)
 
+    def ask(self, progress: Progress, kind: Question, why: str) -> None:
+        """Put a question about a call to a person, under an id that no earlier one had."""
+        state, call_id, tool = self.state, progress.call.id, self.kit.tools.get(progress.call.name)
+        question_id = f"{call_id}@{state.seq}" if call_id in state.questions else call_id
+        self.record(Asked(question_id, call_id, kind, why, tool.definition if tool else ""))
+
     async def last_look(self) -> None:
         """Before a write: a reader may yet walk away, or someone may have asked to cancel."""
         if self.parts.feed or self.parts.watchers:
@@ -110,10 +110,6 @@ class Run:
             await self.parts.feed.drained()
         if await self.parts.journal.asked_to_cancel([self, *self.above][-1].state.id):
             raise Stop("It was cancelled.", "cancelled")
-
-    async def screen(self, event: Screened) -> Screened:
-        """What the guard makes of an event. A guard that fails stops the run."""
-        return await screen(self.parts, event)
 
     async def choose_model(self) -> None:
         """Note the model and its prices, whenever they differ from those on record."""
@@ -187,6 +183,7 @@ class Run:
 
 
 async def screen(parts: Parts, event: Screened) -> Screened:
+    """What the guards make of an event. A guard that fails stops the run."""
     try:
         for guard in parts.guards:
             if isinstance(event, Event):

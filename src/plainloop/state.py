@@ -1,7 +1,9 @@
 """A run's state: a pure fold of its events. Every transition is in this file, with no I/O."""
 
+import copy
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import msgspec
 
@@ -20,7 +22,6 @@ from plainloop.events import (
     ModelChosen,
     Noted,
     Planned,
-    Question,
     Queued,
     Recalled,
     Remembered,
@@ -35,6 +36,8 @@ from plainloop.messages import Call, Message, Usage, Value
 from plainloop.repeats import Repeats
 from plainloop.text import shorten, spell_call
 from plainloop.writes import Writes
+
+T = TypeVar("T")
 
 UNKNOWN = "The call was started, but its outcome is unknown: it may or may not have taken effect."
 _AFTER_WAITING = {Started, Resumed}  # the time before these is not working time
@@ -137,6 +140,13 @@ class State:
         self.node_results: dict[str, CallFinished] = {}  # the latest of each, oldest first
         self.visits: Counter[tuple[str, str]] = Counter()  # by node and stage
 
+    @property
+    def is_final(self) -> bool:
+        """Whether it can never go on. A run with no goal is one whose goal a guard stopped."""
+        if not (ended := self.ended):
+            return False
+        return ended.outcome == "done" or ended.reason == "superseded" or not self.goal
+
     def total(self, *, reserved: bool = False) -> Spent:
         """What this run and its sub-agents have spent; if `reserved`, with requests under way."""
         total = self.spent + self.delegated if self.delegated.usage.input_tokens else self.spent
@@ -162,10 +172,17 @@ class State:
         if progress.finished:
             self.delegated += child.total(reserved=True)
 
-    def question(self, progress: Progress, kind: Question, why: str, definition: str) -> Asked:
-        call_id = progress.call.id
-        question_id = f"{call_id}@{self.seq}" if call_id in self.questions else call_id
-        return Asked(question_id, call_id, kind, why, definition)
+    def copy(self) -> "State":
+        """One that events can be applied to. The sub-agents of its open calls are left out."""
+        other = _with_own_containers(self)
+        for name in ("conversation", "repeats", "writes"):
+            setattr(other, name, _with_own_containers(getattr(self, name)))
+        other.conversation.cache = {}
+        fresh = {key: msgspec.structs.replace(p, child=None) for key, p in self.open_calls.items()}
+        other.open_calls, other.calls = fresh, self.calls | fresh
+        other.turn_calls = [other.calls[p.call.id] for p in self.turn_calls]
+        other.questions = {key: other.calls[p.call.id] for key, p in self.questions.items()}
+        return other
 
     def apply(self, event: Event) -> None:
         if event.at > self.at and type(event) not in _AFTER_WAITING:
@@ -227,7 +244,7 @@ class State:
                 self._ended(event)
 
     def _started(self, event: Started) -> None:
-        conversation = self.conversation
+        self.started, conversation = event, self.conversation
         conversation.turn, conversation.position = event.turn, event.position
         conversation.untrusted |= event.untrusted
         if event.last_model:
@@ -238,7 +255,7 @@ class State:
             if message.role != "system":  # those are among the instructions
                 conversation.add(message)
             if message.role == "tool":
-                conversation.results[message.call_id] = message.text
+                conversation.keep_result(message.call_id, message.text)
 
     def _replied(self, event: Replied) -> None:
         assert self.request
@@ -310,7 +327,7 @@ class State:
         progress = self.open_calls.pop(event.call_id)
         progress.finished, progress.in_flight = event, False
         self.conversation.untrusted |= event.untrusted
-        self.conversation.results[event.call_id] = event.digest or event.text
+        self.conversation.keep_result(event.call_id, event.digest or event.text)
         self.repeats.call_finished(progress.call, event)
         self.writes.call_finished(progress.started, event, self.spent.steps)
         if progress.child:
@@ -352,14 +369,24 @@ class State:
                     progress.asked = None
 
 
+def _with_own_containers(part: T) -> T:
+    other = copy.copy(part)
+    for name, value in vars(part).items():
+        if isinstance(value, list | dict | set):
+            setattr(other, name, value.copy())
+    return other
+
+
 def reservation(request: Requested) -> Spent:
     usage, cents = Usage(request.max_input, request.max_output), request.max_cents
     return Spent(0, usage, cents or 0, unpriced=cents is None, estimated=True)
 
 
-def folding(events: Iterable[Event]) -> Iterator[tuple[Event, State]]:
+def folding(
+    events: Iterable[Event], conversation: Conversation | None = None
+) -> Iterator[tuple[Event, State]]:
     """Each event with the state after it. The runs of a thread follow one another."""
-    conversation = Conversation()
+    conversation = conversation or Conversation()
     for event in events:
         if isinstance(event, Started):
             state = State(event, conversation)
@@ -369,7 +396,7 @@ def folding(events: Iterable[Event]) -> Iterator[tuple[Event, State]]:
         yield event, state
 
 
-def fold(events: Iterable[Event]) -> State:
+def fold(events: Iterable[Event], conversation: Conversation | None = None) -> State:
     """The state of the last run among the events."""
-    *_, (_, state) = folding(events)
+    *_, (_, state) = folding(events, conversation)
     return state

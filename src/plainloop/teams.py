@@ -4,7 +4,7 @@ import hashlib
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any
 
-from plainloop import gate, lifecycle, resuming, starting, summary, wiring
+from plainloop import gate, summary
 from plainloop.budget import with_limits
 from plainloop.conversation import Conversation
 from plainloop.errors import Reason, SetupError, Stop
@@ -12,6 +12,7 @@ from plainloop.events import Budget, CallFinished, CallStarted, Goal, Started
 from plainloop.messages import Message
 from plainloop.redaction import describe
 from plainloop.run import Parts, Run
+from plainloop.runs import lifecycle, loading, resuming, starting, wiring
 from plainloop.state import Progress, State
 from plainloop.tools.builtin import ManagedTool
 from plainloop.tools.execute import finish
@@ -114,10 +115,9 @@ class Delegate(ManagedTool):
             await parts.journal.release(child.state.id)
 
     async def _go_on(self, run: Run, progress: Progress, parts: Parts) -> Stop | None:
-        wait = lifecycle.CLAIM_GRACE_SECONDS
-        async with lifecycle.claimed(parts.journal, parts.context.run_id, wait) as state:
+        async with loading.claimed(parts.journal, parts.context.run_id) as state:
             run.state.adopt(progress, state)
-            if lifecycle.is_final(state):
+            if state.is_final:
                 return None
             child = Run(state, parts)
             # No one can raise a sub-agent's own time limit, so it starts afresh.

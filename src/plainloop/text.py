@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 
 import msgspec
 
@@ -25,6 +26,11 @@ def measure(text: str) -> Size:
     size = len(text.encode())
     wide = (size - length + 1) // 2
     return Size(((length - wide) * 2 + 6) // 7 + wide, size)
+
+
+def is_longer(text: str, tokens: int) -> bool:
+    """Without reading all of a long text."""
+    return len(text) * 2 > tokens and measure(text[: tokens * 4 + 4]).tokens > tokens
 
 
 def measure_message(message: Message) -> Size:
@@ -59,7 +65,7 @@ def shorten(text: str, tokens: int, call_id: str) -> str:
     marker = f'read_result(call_id="{call_id}", offset={len(start)})'
     left_out = len(text) - len(start) - len(end)
     shortened = f"{start}\n[{left_out} characters left out. To read them: {marker}]\n{end}".strip()
-    return min(text, shortened, key=lambda candidate: measure(candidate).tokens)
+    return shortened if is_longer(text, measure(shortened).tokens) else text
 
 
 def encodable(text: str) -> str:
@@ -69,6 +75,11 @@ def encodable(text: str) -> str:
 
 def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", text.replace("\r\n", "\n"))
+
+
+def plain(text: str) -> str:
+    """Without differences of letter case, character width and spacing."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def one_line(text: str, width: int) -> str:

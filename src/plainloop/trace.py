@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from plainloop import context, lifecycle
+from plainloop import context
 from plainloop.conversation import Conversation
 from plainloop.events import (
     CallFinished,
@@ -23,6 +23,7 @@ from plainloop.events import (
 from plainloop.journal import Journal
 from plainloop.models import prompted
 from plainloop.protocol import Request
+from plainloop.runs import loading
 from plainloop.state import folding
 from plainloop.text import one_line, spell_call
 
@@ -51,7 +52,7 @@ def requests_in(events: Iterable[Event], run_id: str) -> Iterator[Sent]:
 
 
 async def requests_of(journal: Journal, run_id: str) -> Iterator[Sent]:
-    return requests_in(await lifecycle.read_with_thread(journal, run_id), run_id)
+    return requests_in(await loading.read_with_thread(journal, run_id), run_id)
 
 
 def lines_for(event: Event) -> list[str]:

@@ -9,14 +9,14 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from typing import Any
 
-from plainloop import lifecycle, resuming, wiring
 from plainloop.agent import Agent
 from plainloop.effects import Effects
 from plainloop.errors import RunBusy, SetupError, StoreError, UnknownRun
-from plainloop.events import CallFinished, Ended, Event, Queued, Replied, Resumed
+from plainloop.events import Ended
 from plainloop.journal import Journal, RunRecord
 from plainloop.redaction import describe
 from plainloop.run import Run
+from plainloop.runs import lifecycle, loading, resuming, wiring
 from plainloop.state import State
 from plainloop.tools.job import Job
 from plainloop.tools.tool import Context
@@ -31,6 +31,10 @@ log = logging.getLogger("plainloop.worker")
 class _Effects(Effects):
     def __init__(self) -> None:
         self.writers: dict[str, State] = {}  # the runs that have made a write here
+
+    def between(self) -> None:
+        if self.leaving:
+            raise asyncio.CancelledError
 
     def invoke(self, run: Run, job: Job, context: Callable[[], Context]) -> Awaitable[Any]:
         if not job.tool.read_only:
@@ -150,7 +154,7 @@ class Worker:
                 if isinstance(error, SetupError):
                     break
                 await asyncio.sleep(0.5 * attempt)
-        async with lifecycle.claimed(agent.journal, run_id, 0) as state:
+        async with loading.claimed(agent.journal, run_id, 0) as state:
             if not state.ended:
                 ended = Ended("escalated", "model_error", problem)
                 await lifecycle.end_from_outside(state, wiring.idle(agent), ended)
@@ -159,13 +163,13 @@ class Worker:
     @contextlib.asynccontextmanager
     async def _apart_if_suspect(self, journal: Journal, run_id: str) -> AsyncIterator[None]:
         """Runs on their last try go one at a time, so that a killer takes no others with it."""
-        if not _is_suspect(await journal.read(run_id)):
+        if not await _is_suspect(journal, run_id):
             yield
             return
 
         async def until_cleared() -> None:
-            with contextlib.suppress(StoreError):
-                while _is_suspect(await journal.read(run_id)):
+            with contextlib.suppress(StoreError, UnknownRun):
+                while await _is_suspect(journal, run_id):
                     await asyncio.sleep(0.25)
 
         await self._one_suspect.acquire()
@@ -179,7 +183,7 @@ class Worker:
     async def _leave(self) -> None:
         """Each run goes back to the queue after its current effect. Only a write is waited out."""
         await self.leaving.wait()
-        self._effects.leaving = self._effects.stopping = True
+        self._effects.leaving = True
         give_up = time.monotonic() + GRACE_SECONDS
         while self.running:
             await asyncio.wait(self.running.values(), timeout=0.1)
@@ -189,13 +193,11 @@ class Worker:
 
 
 async def _was_submitted(journal: Journal, record: RunRecord) -> bool:
-    return record.unstarted or any(type(e) is Queued for e in await journal.read(record.id))
-
-
-def _is_suspect(events: list[Event]) -> bool:
-    for event in reversed(events):
-        if isinstance(event, Resumed):
-            return event.crashes >= resuming.MAX_CRASHES - 1
-        if isinstance(event, Replied | CallFinished | Queued):
-            break
+    with contextlib.suppress(UnknownRun):  # it has just been deleted
+        return record.unstarted or (await loading.load(journal, record.id)).submitted
     return False
+
+
+async def _is_suspect(journal: Journal, run_id: str) -> bool:
+    state = await loading.load(journal, run_id)
+    return resuming.resumption(state, state.budget).crashes >= resuming.MAX_CRASHES

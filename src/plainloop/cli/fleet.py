@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import logging
-import os
 import signal
 from typing import TYPE_CHECKING
 
@@ -11,6 +10,7 @@ from plainloop.cli import apps
 from plainloop.cli.options import Commands, add_command
 from plainloop.cli.terminal import out, out_json, say
 from plainloop.errors import SetupError
+from plainloop.journal import default_store, is_postgres
 from plainloop.redaction import redact
 
 if TYPE_CHECKING:
@@ -75,8 +75,8 @@ class _Say(logging.Handler):
 
 def copy(args: argparse.Namespace) -> int:
     """Copy a SQLite store, with its memory, into PostgreSQL."""
-    url = args.target or args.store or os.environ.get("PLAINLOOP_STORE", "")
-    if not url.lower().startswith(("postgresql://", "postgres://")):
+    url = args.target or args.store or default_store()
+    if not is_postgres(url):
         raise SetupError("Write it as: plainloop copy store.db postgresql://host/database")
     from plainloop.journal.copying import copy_store
 

@@ -6,13 +6,13 @@ import re
 from datetime import datetime, timedelta
 
 from plainloop.agent import Agent
+from plainloop.background import block_on
 from plainloop.cli.options import Commands, add_command
 from plainloop.cli.terminal import out, out_json
 from plainloop.errors import SetupError
 from plainloop.events import Asked, Event, Replied
-from plainloop.lifecycle import unknown_run
+from plainloop.runs.loading import unknown_run
 from plainloop.text import one_line
-from plainloop.threads import block_on
 from plainloop.trace import lines_for, requests_of
 
 _UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}

@@ -7,13 +7,13 @@ import secrets
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from plainloop import wiring
 from plainloop.agent import Agent
+from plainloop.background import block_on
 from plainloop.cli import apps
 from plainloop.cli.options import Commands, add_command
 from plainloop.cli.terminal import out, say
 from plainloop.errors import SetupError, missing_extra
-from plainloop.threads import block_on
+from plainloop.runs import wiring
 
 if TYPE_CHECKING:
     from plainloop.web import App

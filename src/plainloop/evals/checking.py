@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from plainloop import starting
 from plainloop.agent import Agent
+from plainloop.background import blocking
 from plainloop.budget import Limits
 from plainloop.effects import Effects
 from plainloop.errors import PlainloopError, SetupError, ToolError
@@ -20,14 +20,14 @@ from plainloop.flows import Flow
 from plainloop.kit import Kit
 from plainloop.messages import Call, Value
 from plainloop.models.model import Model
-from plainloop.protocol import Reply
+from plainloop.protocol import Reply, with_fallbacks
 from plainloop.remembering import MAX_FACT_TOKENS, OTHER_MEMORY_TOKENS
 from plainloop.result import Result
 from plainloop.run import Run
+from plainloop.runs import starting
 from plainloop.teams import Delegate
 from plainloop.testing import Line, ScriptedModel
 from plainloop.text import measure, one_line
-from plainloop.threads import blocking
 from plainloop.tools.job import Job
 from plainloop.tools.tool import Context, Tool
 
@@ -204,13 +204,10 @@ async def _ceilings(team: Team, sample: Case) -> list[Check]:
     ]
 
 
-def _models(team: Team) -> Iterator[Any]:
+def _models(team: Team) -> list[Any]:
     """Those that can cost money. The embedded one is free, and slow to load."""
-    for model in dict.fromkeys(member.model for member, _ in team):
-        while model:
-            if not (isinstance(model, Model) and model.embedded):
-                yield model
-            model = getattr(model, "fallback", None)
+    models = dict.fromkeys(each for member, _ in team for each in with_fallbacks(member.model))
+    return [model for model in models if not (isinstance(model, Model) and model.embedded)]
 
 
 def _with_any_key(model: Any) -> Any:

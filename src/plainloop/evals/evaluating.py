@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from plainloop.agent import Agent
+from plainloop.background import blocking
 from plainloop.context import Instructions
 from plainloop.errors import SetupError
 from plainloop.evals import matching, report
@@ -23,7 +24,6 @@ from plainloop.evals.staging import Stage
 from plainloop.protocol import ChatModel
 from plainloop.result import Result
 from plainloop.text import head
-from plainloop.threads import blocking
 from plainloop.tools.tool import Tool
 from plainloop.trace import lines_for
 

@@ -1,7 +1,6 @@
 """Holding a run to its case: which calls are the listed ones, and what is amiss."""
 
 import contextlib
-import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import msgspec
 from plainloop.evals.cases import Case, ListedCall
 from plainloop.messages import Call, Json
 from plainloop.state import Progress, State
-from plainloop.text import one_line, spell_call
+from plainloop.text import one_line, plain, spell_call
 from plainloop.tools.render import render
 from plainloop.tools.tool import Tool
 
@@ -93,12 +92,8 @@ def wrong_calls(case: Case, state: State, missing: Sequence[ListedCall]) -> list
 def wrong_answer(case: Case, answer: str) -> list[str]:
     with contextlib.suppress(ValueError, RecursionError):  # JSON may spell 退款 as \u9000\u6b3e
         answer += "\n" + msgspec.json.encode(msgspec.json.decode(answer)).decode()
-    folded = _fold(answer)
-    return [f"The answer lacks {t!r}." for t in case.answer_contains if _fold(t) not in folded]
-
-
-def _fold(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    said = plain(answer)
+    return [f"The answer lacks {t!r}." for t in case.answer_contains if plain(t) not in said]
 
 
 def _spell(call: Call | ListedCall) -> str:

@@ -1,11 +1,10 @@
 """One money ceiling over all the runs of an evaluation, checked before each request."""
 
-import asyncio
 
 from plainloop import budget
 from plainloop.effects import Effects
 from plainloop.errors import ModelError, Stop
-from plainloop.events import Budget
+from plainloop.events import Budget, Requested
 from plainloop.messages import ModelInfo, Usage
 from plainloop.protocol import ChatModel, OnText, Reply, Request
 from plainloop.run import Run
@@ -23,7 +22,7 @@ class Purse:
         self.cents = 0.0  # spent
         self.dearest = 0.0  # the most that one request reserves
         self.unpriced = False
-        self.under_way: dict[asyncio.Event, float] = {}  # each with its reservation
+        self.under_way, self.reserved = budget.UnderWay(), dict[Run, float]()
 
     def covers(self, requests: int) -> bool:
         return self.cents + requests * self.dearest <= self.ceiling.max_cost_cents
@@ -48,12 +47,14 @@ class Paying(Effects):
 
     async def complete(self, run: Run, request: Request, on_text: OnText | None) -> Reply:
         purse, model = self.purse, run.state.conversation.model
-        max_output, cents = await self._reserve(run)
+        intent = await self._reserve(run)
+        purse.reserved[run] = cents = intent.max_cents or 0
         purse.dearest = max(purse.dearest, cents)
         purse.unpriced |= not model.rates
-        purse.under_way[settled := asyncio.Event()] = cents
+        purse.under_way.add(run)
         try:
-            reply = await super().complete(run, request.replace(max_output=max_output), on_text)
+            capped = request.replace(max_output=intent.max_output)
+            reply = await super().complete(run, capped, on_text)
             if reply.usage and reply.usage.input_tokens:
                 cents = budget.cost_cents(model, reply.usage) or 0
             return reply
@@ -62,21 +63,19 @@ class Paying(Effects):
             raise
         finally:
             purse.cents += cents
-            del purse.under_way[settled]
-            settled.set()
+            del purse.reserved[run]
+            purse.under_way.settle(run)
 
-    async def _reserve(self, run: Run) -> tuple[int, float]:
+    async def _reserve(self, run: Run) -> Requested:
         purse, wanted, model = self.purse, run.state.request, run.state.conversation.model
         assert wanted
-        while True:
-            spent = Spent(cents=purse.cents + sum(purse.under_way.values()))
-            try:
-                intent = budget.afford(wanted, model, purse.ceiling, spent)
-                if intent.max_output == wanted.max_output or not purse.under_way:
-                    return intent.max_output, intent.max_cents or 0
-            except Stop:
-                if not purse.under_way:
-                    self.went_short = True
-                    raise ModelError(EMPTY) from None  # unlike a Stop, it is on record as unbilled
-            # Most of another request's reservation will come back.
-            await next(iter(purse.under_way)).wait()
+
+        def cut(intent: Requested) -> Requested:
+            spent = Spent(cents=purse.cents + sum(purse.reserved.values()))
+            return budget.afford(intent, model, purse.ceiling, spent)
+
+        try:
+            return await purse.under_way.fit(wanted, cut)
+        except Stop:
+            self.went_short = True
+            raise ModelError(EMPTY) from None  # unlike a Stop, it is on record as unbilled

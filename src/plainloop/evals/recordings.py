@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from plainloop import context, lifecycle
+from plainloop import context
 from plainloop.errors import SetupError, UnknownRun
 from plainloop.evals.files import File, read_text
 from plainloop.events import (
@@ -27,6 +27,7 @@ from plainloop.events import (
 from plainloop.journal import Journal
 from plainloop.messages import ModelInfo, Value
 from plainloop.protocol import Request
+from plainloop.runs import loading
 from plainloop.state import State, folding
 
 OWN_STOPS = ("asked", "repeating", "context")  # the loop comes to these again by itself
@@ -42,7 +43,7 @@ class Recording(Value, frozen=True, omit_defaults=False):
 
 
 async def recording_of(journal: Journal, run_id: str) -> Recording:
-    events = await lifecycle.read_with_thread(journal, run_id)
+    events = await loading.read_with_thread(journal, run_id)
     members: dict[str, list[Event]] = {}
     unread = [[event for event in events if event.run_id == run_id]]
     while unread:

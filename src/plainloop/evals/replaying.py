@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from plainloop import context, lifecycle, starting, wiring
+from plainloop import context
 from plainloop.agent import Agent
+from plainloop.background import blocking
 from plainloop.conversation import Conversation
 from plainloop.effects import Effects
 from plainloop.errors import ModelError, SetupError, Stop
@@ -17,14 +18,15 @@ from plainloop.evals.sandbox import as_returned, forgetful_memory, sandboxed, un
 from plainloop.events import CallFinished, Decided, Ended, Event, Goal, Replied, Resumed
 from plainloop.messages import ModelInfo, Value
 from plainloop.models.model import Model
-from plainloop.protocol import ChatModel, OnText, Reply, Request
+from plainloop.protocol import ChatModel, OnText, Reply, Request, with_fallbacks
 from plainloop.redaction import describe
 from plainloop.run import Guard, Run
+from plainloop.runs import lifecycle, starting, wiring
 from plainloop.state import Progress, State, fold
 from plainloop.teams import NO_LIMIT
 from plainloop.testing import ScriptedModel
 from plainloop.text import spell_call
-from plainloop.threads import blocking, resolved
+from plainloop.threads import resolved
 from plainloop.tools.job import Job
 from plainloop.tools.render import render
 from plainloop.tools.tool import Context
@@ -235,11 +237,9 @@ def _spell(progress: Progress) -> str:
 
 def _names(model: Any) -> list[str]:
     """Of a model and its fallbacks; none, if we cannot tell without preparing one."""
-    names = []
-    while isinstance(model, Model):
-        names.append(model.name)
-        model = model.fallback
-    return [] if model else names
+    models = list(with_fallbacks(model))
+    names = [each.name for each in models if isinstance(each, Model)]
+    return names if len(names) == len(models) else []
 
 
 class _Guard(NamedTuple):
@@ -271,8 +271,8 @@ class _Scratch:
     async def append(self, events: Sequence[Event], *_: object) -> None:
         self._events[events[0].run_id] += events
 
-    async def read(self, run_id: str) -> list[Event]:
-        return self._events[run_id][:]
+    async def read(self, run_id: str, start: int = 0) -> list[Event]:
+        return self._events[run_id][start:]
 
     async def claim(self, run_id: str) -> bool:
         return True

@@ -6,7 +6,6 @@ from typing import Any
 
 from msgspec import UNSET
 
-from plainloop import resuming, starting
 from plainloop.agent import Agent
 from plainloop.errors import ToolError
 from plainloop.evals import matching
@@ -18,6 +17,7 @@ from plainloop.events import CallFinished, CallStarted, Event
 from plainloop.journal import open_journal
 from plainloop.messages import Call
 from plainloop.run import Run
+from plainloop.runs import resuming, starting
 from plainloop.state import Progress, State
 from plainloop.teams import Delegate
 from plainloop.tools.execute import finish

@@ -10,8 +10,6 @@ from plainloop.errors import Reason, SetupError
 from plainloop.events import Event, Outcome, Started
 from plainloop.messages import Value
 
-DEFAULT_STORE = os.path.join(".plainloop", "store.db")
-
 
 class RunRecord(Value, frozen=True, omit_defaults=False):
     """A run in a list. It is derived from the events, as of the run's last start or end."""
@@ -89,8 +87,8 @@ class Journal(Protocol):
     async def read_earlier(self, started: Started) -> list[Event]:
         """The events of the turns of a thread from `started.since` to before `started.turn`."""
 
-    async def count_earlier(self, record: RunRecord) -> int:
-        """How many runs of its thread come before this one."""
+    async def count_earlier(self, started: Started) -> int:
+        """How many runs `read_earlier` would read."""
 
     async def end_of_thread(self, user: str | None, thread: str) -> list[RunRecord]:
         """The last run of a thread that has begun, and the unstarted ones after it, in order."""
@@ -118,15 +116,22 @@ def like_pattern(search: object) -> str:
     return "%" + re.sub(r"[\\%_]", r"\\\g<0>", search.replace("\0", " ")) + "%"
 
 
+def default_store() -> str:
+    return os.environ.get("PLAINLOOP_STORE") or os.path.join(".plainloop", "store.db")
+
+
+def is_postgres(address: str) -> bool:
+    return address.lower().startswith(("postgresql://", "postgres://"))
+
+
 def open_journal(store: Store) -> Journal:
     """Touches no disk: that waits for the first use."""
     from plainloop.journal.sqlite import SQLiteJournal
 
-    if store is None:
-        store = os.environ.get("PLAINLOOP_STORE") or DEFAULT_STORE
+    store = default_store() if store is None else store
     if isinstance(store, str | os.PathLike):
         path = os.fspath(store)
-        if path.lower().startswith(("postgresql://", "postgres://")):
+        if is_postgres(path):
             from plainloop.journal.postgres import PostgresJournal
 
             return PostgresJournal(path)

@@ -4,6 +4,7 @@ import time
 from datetime import datetime, timedelta
 
 from plainloop.errors import SetupError
+from plainloop.events import Started
 from plainloop.journal import Filters, RunRecord, like_pattern
 
 FIELDS = RunRecord.__struct_fields__
@@ -32,6 +33,11 @@ def select(table: str, filters: Filters) -> tuple[str, list[object]]:
     limit, where = filters.get("limit"), " AND ".join(conditions)
     sql = f"SELECT {COLUMNS} FROM {table} WHERE {where} ORDER BY number DESC"
     return (sql, values) if limit is None or limit < 0 else (f"{sql} LIMIT ?", [*values, limit])
+
+
+def earlier(started: Started) -> tuple[object, ...]:
+    """The values that pick out the earlier runs that a run's conversation holds."""
+    return started.thread, started.user, started.since, started.turn
 
 
 def _cutoff(age: object) -> float:

@@ -63,6 +63,7 @@ _READ = """
     WHERE {} ORDER BY turn, seq
 """
 _IN_THREAD = """thread = $1 AND quote_nullable("user") = quote_nullable($2::text)"""
+_EARLIER = f"{_IN_THREAD} AND turn >= $3 AND turn < $4"
 _END_OF_THREAD = f"""
     SELECT {listing.COLUMNS} FROM plainloop_runs WHERE {_IN_THREAD} AND turn >= coalesce(
         (SELECT max(turn) FROM plainloop_runs WHERE {_IN_THREAD} AND NOT unstarted), 0
@@ -264,13 +265,11 @@ class PostgresJournal:
         return codec.decode(await self._query(_READ.format("id = $1 AND seq >= $2"), run_id, start))
 
     async def read_earlier(self, started: Started) -> list[Event]:
-        sql = _READ.format(f"{_IN_THREAD} AND turn >= $3 AND turn < $4")
-        turns = started.since, started.turn
-        return codec.decode(await self._query(sql, started.thread, started.user, *turns))
+        return codec.decode(await self._query(_READ.format(_EARLIER), *listing.earlier(started)))
 
-    async def count_earlier(self, record: RunRecord) -> int:
-        sql = f"SELECT count(*) FROM plainloop_runs WHERE {_IN_THREAD} AND turn < $3"
-        return int((await self._query(sql, record.thread, record.user, record.turn))[0][0])
+    async def count_earlier(self, started: Started) -> int:
+        sql = f"SELECT count(*) FROM plainloop_runs WHERE {_EARLIER}"
+        return sum(count for (count,) in await self._query(sql, *listing.earlier(started)))
 
     async def end_of_thread(self, user: str | None, thread: str) -> list[RunRecord]:
         return [RunRecord(*row) for row in await self._query(_END_OF_THREAD, thread, user)]

@@ -14,7 +14,8 @@ MIGRATIONS = [
     CREATE UNIQUE INDEX runs_by_thread ON runs (thread, quote(user), turn) WHERE thread IS NOT NULL;
     CREATE INDEX runs_by_user ON runs (user) WHERE user IS NOT NULL;
     CREATE INDEX runs_by_parent ON runs (parent) WHERE parent IS NOT NULL;
-    CREATE INDEX runs_waiting ON runs (outcome) WHERE outcome = 'pending' OR outcome = 'escalated';
+    CREATE INDEX runs_not_done ON runs (outcome)
+        WHERE outcome = 'running' OR outcome = 'pending' OR outcome = 'escalated';
     CREATE TABLE plainloop_facts (
         id TEXT NOT NULL UNIQUE, owner TEXT NOT NULL, digest TEXT NOT NULL, text TEXT NOT NULL,
         key TEXT, source TEXT, created REAL NOT NULL, embedder TEXT NOT NULL DEFAULT '',

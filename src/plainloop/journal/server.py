@@ -4,14 +4,13 @@ A pool belongs to one event loop, and an Agent to none. So the pools have a loop
 """
 
 import asyncio
-import concurrent.futures
 import os
-import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 from urllib.parse import parse_qs, unquote, urlsplit
 
+from plainloop.background import Errand
 from plainloop.errors import SetupError, StoreError, missing_extra
 from plainloop.redaction import conceal, describe
 
@@ -47,33 +46,10 @@ _BAD_URL = (
     "the password percent-encoded."
 )
 
-_loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process: a forked child needs its own
-_tasks: set[asyncio.Task[None]] = set()
 
-
-def start(work: Coroutine[Any, Any, T]) -> "asyncio.Future[T]":
+def start(work: Awaitable[T]) -> "asyncio.Future[T]":
     """Do the work on the pools' loop, to its end: cancelling the future only stops the waiting."""
-    outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
-    outcome.set_running_or_notify_cancel()
-
-    async def carry() -> None:
-        try:
-            outcome.set_result(await work)
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    def begin() -> None:
-        _tasks.add(task := asyncio.create_task(carry()))
-        task.add_done_callback(_tasks.discard)
-
-    if os.getpid() not in _loops:
-        loop = asyncio.new_event_loop()
-        if _loops.setdefault(os.getpid(), loop) is loop:
-            threading.Thread(target=loop.run_forever, name="plainloop-store", daemon=True).start()
-        else:
-            loop.close()
-    _loops[os.getpid()].call_soon_threadsafe(begin)
-    return asyncio.wrap_future(outcome)
+    return asyncio.wrap_future(Errand(work, "plainloop-store").outcome)
 
 
 def check_url(url: str) -> str:

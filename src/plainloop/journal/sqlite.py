@@ -20,6 +20,7 @@ _UPDATE_RUN = f"UPDATE runs SET {' = ?, '.join(CHANGING)} = ?, holder = ? WHERE 
 _INSERT_COMMIT = "INSERT INTO commits VALUES (?, CAST(? AS TEXT), ?)"
 _INSERT_SETUP = "INSERT OR IGNORE INTO setups VALUES (?, CAST(? AS TEXT))"
 _IN_THREAD = "thread = ? AND quote(user) = quote(?)"
+_EARLIER = f"{_IN_THREAD} AND turn >= ? AND turn < ?"
 _END_OF_THREAD = f"""
     SELECT {COLUMNS} FROM runs WHERE {_IN_THREAD} AND turn >= coalesce(
         (SELECT turn FROM runs WHERE {_IN_THREAD} AND NOT unstarted ORDER BY turn DESC LIMIT 1), 0
@@ -122,13 +123,11 @@ class SQLiteJournal:
         return codec.decode(await self._query(_READ.format("id = ?"), start, run_id))
 
     async def read_earlier(self, started: Started) -> list[Event]:
-        sql = _READ.format(f"{_IN_THREAD} AND turn >= ? AND turn < ?")
-        turns = started.since, started.turn
-        return codec.decode(await self._query(sql, 0, started.thread, started.user, *turns))
+        return codec.decode(await self._query(_READ.format(_EARLIER), 0, *listing.earlier(started)))
 
-    async def count_earlier(self, record: RunRecord) -> int:
-        sql = f"SELECT count(*) FROM runs WHERE {_IN_THREAD} AND turn < ?"
-        return int((await self._query(sql, record.thread, record.user, record.turn))[0][0])
+    async def count_earlier(self, started: Started) -> int:
+        sql = f"SELECT count(*) FROM runs WHERE {_EARLIER}"
+        return sum(count for (count,) in await self._query(sql, *listing.earlier(started)))
 
     async def end_of_thread(self, user: str | None, thread: str) -> list[RunRecord]:
         rows = await self._query(_END_OF_THREAD, thread, user, thread, user)

@@ -8,11 +8,9 @@ import asyncio
 import atexit
 import concurrent.futures
 import contextlib
-import functools
 import logging
 import os
 import tempfile
-import threading
 from collections.abc import AsyncIterator, Coroutine
 from typing import IO, Any, TypeVar
 
@@ -24,6 +22,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp_types.methods import validate_server_result
 from yarl import URL
 
+from plainloop.background import loop_named
 from plainloop.errors import SetupError
 from plainloop.mcp.config import Entry
 from plainloop.mcp.process import stdio
@@ -39,20 +38,10 @@ logging.getLogger("mcp").addHandler(logging.NullHandler())
 MAX_EVENT_BYTES = 64_000_000  # the SDK's 1 MB is less than a screenshot
 
 _open: set["Connection"] = set()
-_lock = threading.Lock()
-
-
-@functools.cache
-def _home(pid: int) -> asyncio.AbstractEventLoop:
-    """One for each process, since a forked child has none of its parent's threads."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="plainloop-mcp", daemon=True).start()
-    return loop
 
 
 def at_home(work: Coroutine[Any, Any, T]) -> "asyncio.Future[T]":
-    with _lock:
-        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, _home(os.getpid())))
+    return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop_named("plainloop-mcp")))
 
 
 class Connection:

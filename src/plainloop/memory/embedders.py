@@ -12,7 +12,7 @@ from plainloop.errors import ModelError, SetupError
 from plainloop.memory.index import mean_and_spread, similarity
 from plainloop.models.model import Model
 from plainloop.text import head
-from plainloop.threads import in_thread, resolved
+from plainloop.threads import call_either, in_thread
 
 MAX_TOKENS = 480  # many embedding models refuse more than 512
 PROBE = "Which model turns this sentence into a vector? 这句话是哪个模型变成向量的？"
@@ -71,7 +71,7 @@ class Embedder:
         return mean + max(0.3 * (1 - mean), 3 * spread, 0.01)
 
     async def _call(self, texts: list[str]) -> list[bytes]:
-        vectors = await resolved(await in_thread(self._function, texts))
+        vectors = await call_either(self._function, texts)
         return await in_thread(_normalise, vectors, len(texts))
 
     def _fingerprint(self, probe: bytes) -> str:

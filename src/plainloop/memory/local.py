@@ -6,7 +6,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from plainloop.errors import SetupError, missing_extra
+from plainloop.errors import missing_extra
 
 EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 RERANKER = "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1"
@@ -68,10 +68,9 @@ def _model(repo: str) -> _Model:
         except ImportError as error:
             raise missing_extra("local", 'embed="local"') from error
         except OSError as error:
-            raise SetupError(
-                f"The model {repo} cannot be stored or read ({error}); free some disk space, "
-                "check the permissions, or set HF_HOME to another folder."
-            ) from error
+            from plainloop.models.weights import unusable
+
+            raise unusable(repo, error) from error
 
 
 def _prepare(repo: str) -> Path:

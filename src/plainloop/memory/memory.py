@@ -12,15 +12,16 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
+from plainloop.background import blocking
 from plainloop.errors import ModelError, SetupError, StoreError
 from plainloop.memory.embedders import PROBE, Embedder
 from plainloop.memory.index import Index
 from plainloop.memory.store import Fact, Row, open_store
-from plainloop.memory.words import fold, telling_terms, terms
+from plainloop.memory.words import telling_terms, terms
 from plainloop.models.model import Model
 from plainloop.redaction import describe
-from plainloop.text import encodable, measure
-from plainloop.threads import blocking, in_thread
+from plainloop.text import encodable, measure, plain
+from plainloop.threads import in_thread
 
 MAX_CHARACTERS = 100_000  # of a fact; and of a query, the part that is read
 MAX_NAME = 500
@@ -259,7 +260,7 @@ def _rows(given: str | Iterable[str], key: str | None, source: str | None) -> li
         if not isinstance(text, str) or len(text) > MAX_CHARACTERS:
             raise SetupError(f"A fact must be a string of at most {MAX_CHARACTERS:,} characters.")
         if text := encodable(text).replace("\0", " ").lstrip("\ufeff").strip():
-            digest = hashlib.sha256(fold(text).rstrip(".。! ").encode()).hexdigest()[:32]
+            digest = hashlib.sha256(plain(text).rstrip(".。! ").encode()).hexdigest()[:32]
             rows[digest] = Row(uuid.uuid4().hex[:16], digest, text, key, source, time.time())
     if key and len(rows) > 1:
         raise SetupError("A key names one fact: remember each text under its own key.")

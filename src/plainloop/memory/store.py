@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from plainloop.errors import SetupError, missing_extra
-from plainloop.journal import DEFAULT_STORE
+from plainloop.journal import default_store, is_postgres
 from plainloop.messages import Value
 
 
@@ -66,15 +66,12 @@ class FactStore(Protocol):
 
 def open_store(store: Any) -> FactStore:
     """Touches no disk or network: that waits for the first use."""
-    if store is None:
-        store = os.environ.get("PLAINLOOP_STORE") or DEFAULT_STORE
+    store = default_store() if store is None else store
     address = os.fspath(store) if isinstance(store, str | os.PathLike) else ""
     scheme = address.partition(":")[0].lower() if ":" in address else ""
-    if scheme in ("postgres", "postgresql"):
-        try:
-            from plainloop.memory.postgres import PostgresStore
-        except ImportError as error:
-            raise missing_extra("postgres", "Memory in PostgreSQL") from error
+    if is_postgres(address):
+        from plainloop.memory.postgres import PostgresStore
+
         return PostgresStore(address)
     if scheme in ("qdrant", "http", "https") or hasattr(store, "query_points"):
         try:

@@ -11,6 +11,8 @@ from collections.abc import Iterable
 
 import snowballstemmer
 
+from plainloop.text import plain
+
 MAX_QUERY_TERMS = 64
 CROWD = 1000  # facts that share a term
 LENGTH_PENALTY = 0.25
@@ -39,11 +41,6 @@ _FILLER_CHARACTERS = re.compile(
 )
 
 
-def fold(text: str) -> str:
-    """Without differences of letter case, character width and spacing."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-
-
 def terms(text: str) -> set[str]:
     found: set[str] = set()
     for run, word in _runs(text):
@@ -68,7 +65,7 @@ def telling_terms(text: str) -> set[str]:
 def _runs(text: str) -> list[tuple[str, str]]:
     if not text.isascii():
         text = _ACCENTS.sub("", unicodedata.normalize("NFKD", text.casefold()))
-    return _RUNS.findall(fold(text))
+    return _RUNS.findall(plain(text))
 
 
 def _pairs(run: str) -> list[str]:

@@ -6,11 +6,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from plainloop.errors import ModelError, SetupError, missing_extra
-from plainloop.messages import Json, ModelInfo, Rate, ToolSpec
+from plainloop.messages import Json, ModelInfo, Rate
 from plainloop.models.engine import Engine
-from plainloop.models.prompted import rewrite
+from plainloop.models.prompted import overhead
 from plainloop.protocol import OnText, Reply, Request
-from plainloop.text import measure
 from plainloop.threads import in_thread
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -71,8 +70,6 @@ class LocalModel:
             raise SetupError(
                 f'The chat template of {self._name} has no tools: use tool_mode="auto".'
             )
-        # A template with tools presents them in about as many words as we do.
-        bare = rewrite(Request("", (), (ToolSpec("tool", "", {}),), parallel=False))
         return ModelInfo(
             self._name,
             (Rate(0, 0),),
@@ -80,7 +77,7 @@ class LocalModel:
             self._max_output or min(engine.window // 4, self._longest_reply),
             retries=1,
             prompted=self._tool_mode == "prompted" or not engine.takes_tools,
-            overhead=2 * measure(bare.instructions).tokens,
+            overhead=overhead(),  # a template with tools takes about as many words as we do
         )
 
 

@@ -1,6 +1,5 @@
 """`Model`: from a string such as "deepseek:deepseek-chat" to something that answers requests."""
 
-import functools
 import re
 import sys
 import time
@@ -9,12 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import msgspec
 
 from plainloop.errors import ModelError, SetupError
-from plainloop.messages import Json, ModelInfo, Rate, ToolSpec
+from plainloop.messages import Json, ModelInfo, Rate
 from plainloop.models import markup, prompted
 from plainloop.models.providers import MCT, split_name
 from plainloop.protocol import ChatModel, OnText, Reply, Request
 from plainloop.redaction import conceal
-from plainloop.text import measure
 
 if TYPE_CHECKING:
     from plainloop.models.endpoint import Endpoint
@@ -188,7 +186,7 @@ class Model:
             wire.forget_reasoning(request)
             return True
         if self._tool_mode == "auto" and not in_text and _NO_TOOL_SUPPORT.search(said):
-            self._info = self._info.replace(prompted=True, overhead=_prompted_overhead())
+            self._info = self._info.replace(prompted=True, overhead=prompted.overhead())
             return True
         return False
 
@@ -204,7 +202,7 @@ class Model:
             self._max_output or wire.provider.max_output + wire.thinking_budget,
             self.retries,
             in_text,
-            _prompted_overhead() if in_text else 0,
+            prompted.overhead() if in_text else 0,
         )
 
 
@@ -214,13 +212,6 @@ def _is_mending(request: Request) -> bool:
         case [answer, note]:
             return note.source == "runtime" and "schema" in note.text and "{" in answer.text
     return False
-
-
-@functools.cache
-def _prompted_overhead() -> int:
-    """Twice our estimate of the words that present the tools."""
-    bare = Request("", (), (ToolSpec("tool", "", {}),), parallel=False)
-    return 2 * measure(prompted.rewrite(bare).instructions).tokens
 
 
 def _expect(what: str, value: object, kind: Any, wanted: str) -> None:

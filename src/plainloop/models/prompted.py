@@ -1,5 +1,6 @@
 """Tools for a model without function calling: described, called and answered in plain text."""
 
+import functools
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,7 @@ from itertools import zip_longest
 from plainloop.messages import Call, Json, Message, ToolSpec
 from plainloop.models.markup import CALL, END_CALL
 from plainloop.protocol import Request
+from plainloop.text import measure
 
 # The tags and the list of calls are those that SmolLM2 was trained on. Larger models follow any.
 INTRODUCTION = """\
@@ -49,6 +51,13 @@ def rewrite(request: Request) -> Request:
     return request.replace(
         instructions="\n\n".join(filter(None, instructions)), messages=turns, tools=(), cache={}
     )
+
+
+@functools.cache
+def overhead() -> int:
+    """Twice our estimate of the words that present the tools."""
+    bare = Request("", (), (ToolSpec("tool", "", {}),), parallel=False)
+    return 2 * measure(rewrite(bare).instructions).tokens
 
 
 def _present(request: Request) -> list[str]:

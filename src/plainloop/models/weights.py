@@ -29,10 +29,14 @@ def locate(source: str) -> Path:
                 raise SetupError(f"{file} is not a GGUF file; name one, or a repo that holds one.")
         return file.resolve()
     except OSError as error:
-        raise SetupError(
-            f"The model {source} cannot be stored or read ({error.strerror or error}); free some "
-            "disk space, check the permissions, or set HF_HOME to another folder."
-        ) from error
+        raise unusable(source, error) from error
+
+
+def unusable(model: str, error: OSError) -> SetupError:
+    return SetupError(
+        f"The model {model} cannot be stored or read ({error.strerror or error}); free some "
+        "disk space, check the permissions, or set HF_HOME to another folder."
+    )
 
 
 def _fetch_once(source: str) -> Path:

@@ -14,9 +14,9 @@ from plainloop import compaction
 from plainloop.errors import Stop, ToolError, Transient
 from plainloop.events import CallFinished, CallRetrying, CallStarted
 from plainloop.redaction import describe, redact
-from plainloop.run import Run
-from plainloop.text import head, measure
-from plainloop.threads import in_thread, resolved
+from plainloop.run import Run, screen
+from plainloop.text import head, is_longer
+from plainloop.threads import call_either
 from plainloop.tools.builtin import ManagedTool
 from plainloop.tools.job import Job, short_hash
 from plainloop.tools.render import render
@@ -73,8 +73,7 @@ async def _perform(run: Run, job: Job) -> None:
         await asyncio.sleep(min(0.25 * 2**attempt, 8) * random.uniform(0.75, 1))
 
     if timed_out and writes:
-        why = f"{error} It may or may not have taken effect."
-        run.record(run.state.question(job.progress, "in_doubt", why, tool.definition))
+        run.ask(job.progress, "in_doubt", f"{error} It may or may not have taken effect.")
         return
     result = _failure(job, error) if error else await _success(job, value)
     seconds = round(time.perf_counter() - start, 6)
@@ -117,9 +116,7 @@ async def _success(job: Job, value: Any) -> CallFinished:
     digest = None
     if job.tool.digest:
         try:
-            digest = (
-                render(await resolved(await in_thread(job.tool.digest, value))).text or "(empty)"
-            )
+            digest = render(await call_either(job.tool.digest, value)).text or "(empty)"
         except Exception as error:
             # The call did succeed. But a digest may be there to hide things, so show nothing.
             log.exception("The digest of %s failed.", job.tool.name)
@@ -160,18 +157,18 @@ async def finish(run: Run, result: CallFinished) -> None:
             run.record(blank.replace(text="[The result was withheld by a guard.]"))
             raise
     limit = compaction.result_limit(run.state.conversation)
-    shown = result.digest or result.text
-    if len(shown) * 2 > limit and measure(shown).tokens > limit:
+    if is_longer(result.digest or result.text, limit):
         result = result.replace(max_tokens=limit)
     run.record(result)
 
 
 async def _screened(run: Run, result: CallFinished) -> CallFinished:
     """The guard may change what the result says, but not the record of what happened."""
-    passed = await run.screen(result.replace(digest=None))
+    passed = await screen(run.parts, result.replace(digest=None))
     digest = result.digest
     if digest is not None:
-        digest = (await run.screen(result.replace(text=digest, digest=None))).text or "(empty)"
+        shown = await screen(run.parts, result.replace(text=digest, digest=None))
+        digest = shown.text or "(empty)"
     return result.replace(
         text=passed.text,
         digest=digest,

@@ -8,13 +8,13 @@ import msgspec
 from msgspec import Meta, Struct
 from starlette.responses import Response
 
-from plainloop import lifecycle
 from plainloop.errors import Reason, SetupError
 from plainloop.evals.cases import case_from
 from plainloop.events import Event, Outcome, Replied, RequestFailed, TextDelta
 from plainloop.journal import RunRecord
 from plainloop.messages import Json, Usage
 from plainloop.result import Action, Pending
+from plainloop.runs import loading
 from plainloop.web.runner import START, Live, Place
 from plainloop.web.visit import HEARTBEAT, Endpoint, Visit, as_json, event_stream, frame
 
@@ -161,7 +161,7 @@ async def cancel(visit: Visit, body: Cancel) -> Json:
 
 async def case(visit: Visit) -> Response:
     """The run as a file of one case, for `plainloop eval`."""
-    state = await lifecycle.load(visit.agent.journal, visit.run.id)
+    state = await loading.load(visit.agent.journal, visit.run.id)
     headers = {"Content-Disposition": f'attachment; filename="case-{state.id}.jsonl"'}
     return Response(msgspec.json.encode(case_from(state)) + b"\n", 200, headers, "application/json")
 

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from plainloop.errors import SetupError
-from plainloop.events import Noted, Replied, RequestFailed, TextDelta
+from plainloop.events import Event, Noted, Replied, RequestFailed, TextDelta
 from plainloop.messages import Json
 from plainloop.result import Result
 from plainloop.web.runner import Live
@@ -62,37 +62,62 @@ async def complete(visit: Visit, body: Completion) -> Json | Response:
     return head | more | {"choices": choices}
 
 
-async def _chunks(visit: Visit, live: Live, head: Json, with_usage: bool) -> AsyncIterator[bytes]:
-    sent = begun = draft = ""  # `begun` is the part of an answer that was cut off
+class _Said:
+    """What the client has been sent. That cannot be taken back, so nothing is said twice."""
 
+    def __init__(self) -> None:
+        self._sent = self._draft = ""
+        self._begun = ""  # the part of an answer that was cut off
+        self._since: list[str] | None = None  # while the client is level: the pieces in neither
+
+    def news(self, event: Event) -> str:
+        if not isinstance(event, TextDelta):
+            self._take_stock()
+        elif self._since is not None:
+            self._since.append(event.text)
+            return event.text
+        match event:
+            case TextDelta():
+                self._draft += event.text
+                return "" if self._begun.startswith(self._draft) else self.up_to(self._answer())
+            case Noted(why="cut_off"):
+                self._begun, self._draft = self._answer(), ""
+            case Noted() | Replied(calls=[_, *_]):
+                self._begun = self._draft = ""
+            case RequestFailed():
+                self._draft = ""
+        return ""
+
+    def up_to(self, text: str) -> str:
+        self._take_stock()
+        if (sent := self._sent).startswith(text):
+            return ""
+        self._sent, self._since = text, []
+        return text[len(sent) :] if text.startswith(sent) else f"\n\n{text}"
+
+    def _answer(self) -> str:
+        return self._begun + self._draft.removeprefix(self._begun)
+
+    def _take_stock(self) -> None:
+        more, self._since = "".join(self._since or ()), None
+        self._sent, self._draft = self._sent + more, self._draft + more
+
+
+async def _chunks(visit: Visit, live: Live, head: Json, with_usage: bool) -> AsyncIterator[bytes]:
     def chunk(delta: Json, finish: str | None = None, **more: str) -> bytes:
         choice = {"index": 0, "delta": delta, "finish_reason": finish}
         return frame(head | more | {"choices": [choice]})
 
-    def catch_up(text: str) -> bytes:
-        """What is sent cannot be taken back, so a reply that starts over is not said twice."""
-        nonlocal sent
-        if sent.startswith(text):
-            return b""
-        new, sent = text[len(sent) :] if text.startswith(sent) else f"\n\n{text}", text
-        return chunk({"content": new})
-
+    said = _Said()
     yield chunk({"role": "assistant", "content": ""})
     async for batch in visit.runner.follow(live.run_id, live=live):
-        chunks = []
-        for _, event in [] if visit.agent.output else batch:  # JSON goes out once it is valid
-            if isinstance(event, TextDelta):
-                if not begun.startswith(draft := draft + event.text):
-                    chunks.append(catch_up(begun + draft.removeprefix(begun)))
-            elif isinstance(event, Noted) and event.why == "cut_off":
-                begun, draft = begun + draft.removeprefix(begun), ""
-            elif isinstance(event, Noted) or (isinstance(event, Replied) and event.calls):
-                begun = draft = ""
-            elif isinstance(event, RequestFailed):
-                draft = ""
-        yield b"".join(chunks) if batch else HEARTBEAT
+        # JSON goes out only once it is valid.
+        texts = [] if visit.agent.output else [said.news(event) for _, event in batch]
+        yield b"".join(chunk({"content": text}) for text in texts if text) if batch else HEARTBEAT
     result = await visit.agent.aresult(live.run_id)
-    yield catch_up(str(result)) + chunk({}, "stop", outcome=result.outcome)
+    if rest := said.up_to(str(result)):
+        yield chunk({"content": rest})
+    yield chunk({}, "stop", outcome=result.outcome)
     if with_usage:
         yield frame(head | {"choices": [], "usage": _usage(result)})
     yield b"data: [DONE]\n\n"

@@ -16,11 +16,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from plainloop import lifecycle
 from plainloop.errors import Reason, UnknownRun
 from plainloop.events import Replied, Requested, RequestFailed
 from plainloop.journal import RunRecord
 from plainloop.result import Result
+from plainloop.runs import loading
 from plainloop.state import State
 from plainloop.text import one_line, printable, spell_call
 from plainloop.web import timeline
@@ -64,7 +64,7 @@ async def chart(visit: Visit, asked: View) -> Response:
 
 
 async def run(visit: Visit) -> Response:
-    state = await lifecycle.load(visit.agent.journal, visit.run.id)
+    state = await loading.load(visit.agent.journal, visit.run.id)
     graph = getattr(visit.agent, "graph", None) if state.started.agent == visit.agent.name else None
     rows = await timeline.rows(visit.agent.journal, state)
     return _page(visit, "run", state=state, rows=rows, nodes=graph.nodes if graph else {})
@@ -72,14 +72,14 @@ async def run(visit: Visit) -> Response:
 
 async def event(visit: Visit) -> Response:
     run_id, seq = visit.run.id, visit.request.path_params["seq"]
-    thread = await lifecycle.read_with_thread(visit.agent.journal, run_id)
+    thread = await loading.read_with_thread(visit.agent.journal, run_id)
     if not (since := [each for each in thread if each.run_id == run_id][seq:]):
         raise HTTPException(404, f"Run {run_id} has no event {seq}.")
     if isinstance(since[0], Requested):
         ends = (each for each in since[1:] if isinstance(each, Requested | Replied | RequestFailed))
         parts = timeline.context(thread, run_id, seq)
         return _page(visit, "context", parts=parts, reply=next(ends, None))
-    state = await lifecycle.load(visit.agent.journal, run_id)
+    state = await loading.load(visit.agent.journal, run_id)
     progress = state.calls.get(getattr(since[0], "call_id", ""))
     return _page(visit, "event", event=since[0], progress=progress)
 
@@ -132,7 +132,7 @@ async def _states(visit: Visit, newest_first: list[RunRecord]) -> list[State]:
     states = []
     for record in reversed(newest_first[:SHOWN]):
         try:
-            states.append(await lifecycle.load(visit.agent.journal, record.id))
+            states.append(await loading.load(visit.agent.journal, record.id))
         except UnknownRun:  # it has just been deleted
             continue
     return states

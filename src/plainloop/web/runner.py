@@ -12,13 +12,13 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from plainloop import lifecycle, resuming, wiring
 from plainloop.agent import Agent
 from plainloop.errors import RunBusy, StoreError
 from plainloop.events import Ended, Event, TextDelta
-from plainloop.feed import Feed
+from plainloop.feed import Feed, one_by_one
 from plainloop.history import Content
 from plainloop.redaction import describe
+from plainloop.runs import lifecycle, loading, resuming, wiring
 
 log = logging.getLogger("plainloop.web")
 
@@ -107,11 +107,11 @@ class Runner:
 
     async def cancel(self, run_id: str, seq: int | None) -> bool:
         """Unlike `Agent.cancel`, this also closes an escalation, so that it leaves the inbox."""
-        before = await lifecycle.load(self.agent.journal, run_id)
-        if seq not in (None, before.seq) or lifecycle.is_final(before):
+        before = await loading.load(self.agent.journal, run_id)
+        if seq not in (None, before.seq) or before.is_final:
             return False
         await self.agent.acancel(run_id)
-        async with lifecycle.claimed(self.agent.journal, run_id, BUSY_SECONDS) as state:
+        async with loading.claimed(self.agent.journal, run_id, BUSY_SECONDS) as state:
             if state.ended and state.ended.reason not in (None, "cancelled", "superseded"):
                 idle = wiring.idle(self.agent)
                 await lifecycle.end_from_outside(state, idle, lifecycle.CANCELLED)
@@ -152,7 +152,7 @@ class Runner:
                 await live.changed.wait()
         (seq, _), last = live.events[-1] if live.events else (START, None)
         if not isinstance(last, Ended):
-            async for events in lifecycle.follow(self.agent.journal, run_id, seq + 1):
+            async for events in loading.follow(self.agent.journal, run_id, seq + 1):
                 yield _placed(events)
 
     async def _launch(self, events: AsyncIterator[Event]) -> Live:
@@ -188,13 +188,11 @@ class Runner:
         async for event in self.agent.afollow(await self.agent.asubmit(goal, **options)):
             yield event
 
-    async def _take_up(self, run_id: str, **options: Any) -> AsyncIterator[Event]:
+    def _take_up(self, run_id: str, **options: Any) -> AsyncIterator[Event]:
         async def work(feed: Feed) -> None:
             await resuming.take_up(self.agent, run_id, feed, hand_over=self.workers, **options)
 
-        async for batch in Feed().read(work):
-            for event in batch:
-                yield event
+        return one_by_one(Feed().read(work))
 
     async def _sweep(self) -> None:
         """Go on with the runs that a restart interrupted."""

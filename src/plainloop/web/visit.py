@@ -10,12 +10,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from plainloop import lifecycle
 from plainloop.budget import with_limits
 from plainloop.errors import PlainloopError, SetupError
 from plainloop.history import Content
 from plainloop.journal import RunRecord
 from plainloop.messages import Json
+from plainloop.runs import loading
 from plainloop.web.access import Caller
 from plainloop.web.runner import Live
 
@@ -60,7 +60,7 @@ class Visit:
         for found in await self.agent.aruns(id=given.partition(".")[0]):
             if self.app.access.may_see(self.caller, given, found):
                 return found
-        raise lifecycle.unknown_run(given)
+        raise loading.unknown_run(given)
 
     async def start(
         self, goal: Content, history: list[Json], user: str | None, thread: str | None, limits: Any

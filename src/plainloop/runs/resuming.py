@@ -6,14 +6,14 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
-from plainloop import decisions, lifecycle, starting, wiring
 from plainloop.budget import Limits, with_limits
-from plainloop.decisions import Approvals, Decision, Denials
 from plainloop.errors import RunBusy, SetupError
 from plainloop.events import Budget, Configured, Ended, Queued, Resumed
 from plainloop.feed import Feed
 from plainloop.journal import Journal
 from plainloop.run import Run
+from plainloop.runs import decisions, lifecycle, loading, starting, wiring
+from plainloop.runs.decisions import Approvals, Decision, Denials
 from plainloop.state import State
 from plainloop.tools.tool import Context
 
@@ -35,11 +35,11 @@ async def resume(agent: "Agent", run_id: str, feed: Feed | None, /, **options: A
             with contextlib.suppress(RunBusy):
                 return await take_up(agent, run_id, feed, deps=options.get("deps"))
         await asyncio.sleep(0.02)
-    async for events in lifecycle.follow(agent.journal, run_id, state.seq):
+    async for events in loading.follow(agent.journal, run_id, state.seq):
         for event in events:
             if feed and not isinstance(event, Ended):
                 feed.put(event)
-    return await lifecycle.load(agent.journal, run_id)
+    return await loading.load(agent.journal, run_id)
 
 
 async def take_up(
@@ -61,10 +61,10 @@ async def take_up(
     """Claim a run, record the decisions, and drive it. A worker passes `only_if_running`."""
     journal = agent.journal
     if not (isinstance(run_id, str) and await journal.runs(id=run_id, user=user)):
-        raise lifecycle.unknown_run(run_id)
-    async with lifecycle.claimed(journal, run_id, lifecycle.CLAIM_GRACE_SECONDS) as state:
+        raise loading.unknown_run(run_id)
+    async with loading.claimed(journal, run_id) as state:
         started, budget = state.started, with_limits(state.budget, limits)
-        if lifecycle.is_final(state) or (only_if_running and state.ended):
+        if state.is_final or (only_if_running and state.ended):
             return state
         named = decisions.read(state, approve, deny, results, by)
         new = [decision for decision in named if decision.is_new]
@@ -101,12 +101,12 @@ async def _cannot_go_on(journal: Journal, state: State) -> Ended | None:
         latest = (await journal.end_of_thread(started.user, started.thread))[0]
         if latest.turn > started.turn and not latest.unstarted:
             return lifecycle.SUPERSEDED
-    if _resumption(state, state.budget).crashes > MAX_CRASHES:
+    if resumption(state, state.budget).crashes > MAX_CRASHES:
         return Ended("escalated", "crashing", "Its process died again and again at the same point.")
     return None
 
 
-def _resumption(state: State, budget: Budget) -> Resumed:
+def resumption(state: State, budget: Budget) -> Resumed:
     progress = state.total().steps + sum(bool(p.finished) for *_, p in state.walk())
     if state.ended or state.queued:
         return Resumed(budget, 0, progress)
@@ -116,7 +116,7 @@ def _resumption(state: State, budget: Budget) -> Resumed:
 
 
 async def reopen(run: Run, budget: Budget, decided: list[Decision]) -> None:
-    run.record(_resumption(run.state, budget))
+    run.record(resumption(run.state, budget))
     for decision in decided:
         run.record(decision.event)
     setup = run.kit.setup_with(run.state.started.history)
@@ -140,5 +140,5 @@ async def _decide(run: Run, budget: Budget, decided: list[Decision]) -> None:
 
     await reopen(run, budget, [decision for decision in decided if decision.state is run.state])
     for state in dict.fromkeys(d.state for d in decided if d.state is not run.state):
-        async with lifecycle.claimed(run.parts.journal, state.id, lifecycle.CLAIM_GRACE_SECONDS):
+        async with loading.claimed(run.parts.journal, state.id):
             await reopen(runs[state], state.budget, [d for d in decided if d.state is state])

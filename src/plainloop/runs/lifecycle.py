@@ -1,92 +1,30 @@
-"""Around the loop: loading, claiming and following a run, and ending it well."""
+"""Around the loop: driving a run within its time, cancelling it, and ending it well."""
 
 import asyncio
 import contextlib
 import contextvars
 import logging
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 
-from plainloop import budget, gate, summary, turns
-from plainloop.errors import RunBusy, SetupError, Stop, StoreError, UnknownRun
-from plainloop.events import Ended, Event, Queued, Resumed, Started
-from plainloop.journal import Journal
+from plainloop import budget, gate, summary
+from plainloop.errors import RunBusy, SetupError, Stop, StoreError
+from plainloop.events import Ended, Queued, Resumed
 from plainloop.loop import loop
 from plainloop.run import Parts, Run
-from plainloop.state import State, fold
+from plainloop.runs import recent
+from plainloop.runs.loading import claimed, load, unknown_run
+from plainloop.state import State
 from plainloop.text import encodable
 
 log = logging.getLogger("plainloop")
 
 CANCEL_POLL_SECONDS = 1.5  # for word from another process; a write always looks first
-CLAIM_GRACE_SECONDS = 0.1  # for a stream that was just abandoned to let go
 
 _watchers: "dict[str, _CancelWatcher]" = {}  # of the runs in this process
 _driving = contextvars.ContextVar("plainloop_run", default="")
 
 CANCELLED = Ended("escalated", "cancelled", "It was cancelled.")
 SUPERSEDED = Ended("escalated", "superseded", "A later message on its thread took its place.")
-
-
-async def read_with_thread(journal: Journal, run_id: str) -> list[Event]:
-    """A run's events, after those of the earlier runs that its conversation still holds."""
-    events = await journal.read(run_id) if isinstance(run_id, str) else []
-    if not events:
-        raise unknown_run(run_id)
-    started = next((event for event in events if isinstance(event, Started)), None)
-    follows = started and started.turn > started.since
-    return await journal.read_earlier(started) + events if started and follows else events
-
-
-async def load(journal: Journal, run_id: str) -> State:
-    state = fold(await read_with_thread(journal, run_id))
-    for progress in state.calls.values():
-        if progress.started and progress.started.child:
-            with contextlib.suppress(UnknownRun):  # a crash came before its first event
-                state.adopt(progress, await load(journal, progress.started.child))
-    return state
-
-
-def unknown_run(run_id: object) -> UnknownRun:
-    return UnknownRun(f"There is no run {run_id!r} in this store: `plainloop runs` lists them.")
-
-
-def is_final(state: State) -> bool:
-    """Whether it can never go on. A run with no goal is one whose goal a guard stopped."""
-    if not (ended := state.ended):
-        return False
-    return ended.outcome == "done" or ended.reason == "superseded" or not state.goal
-
-
-@contextlib.asynccontextmanager
-async def claimed(journal: Journal, run_id: str, wait: float) -> AsyncIterator[State]:
-    """Hold a run, and give its state as of then."""
-    give_up, pause = time.monotonic() + wait, 0.002
-    while not await journal.claim(run_id):
-        if not await journal.runs(id=run_id):
-            raise unknown_run(run_id)
-        if time.monotonic() >= give_up:
-            raise RunBusy(f"Run {run_id} is in progress: wait for its result, or cancel it.")
-        await asyncio.sleep(pause := min(pause * 2, 0.05))
-    try:
-        yield await load(journal, run_id)
-    finally:
-        await journal.release(run_id)
-
-
-async def follow(journal: Journal, run_id: str, start: int = 0) -> AsyncIterator[list[Event]]:
-    """A run's events from `seq == start`, as any process adds them, until it has ended."""
-    if not (events := await journal.read(run_id)):
-        raise unknown_run(run_id)
-    yield events[start:]
-    last, pause = events[-1], 0.005
-    while not isinstance(last, Ended):
-        await asyncio.sleep(pause := min(pause * 1.5, 0.2))
-        if events := await journal.read(run_id, last.seq + 1):
-            yield events
-            last, pause = events[-1], 0.005
-        elif not await journal.runs(id=run_id):
-            raise unknown_run(run_id)
 
 
 async def end(run: Run, ended: Ended) -> None:
@@ -101,8 +39,8 @@ async def end_from_outside(state: State, parts: Parts, ended: Ended) -> None:
     run = Run(state, parts)
     run.record(Resumed(state.budget))
     for progress in list(state.open_calls.values()):
-        if progress.child and not is_final(progress.child):
-            async with claimed(parts.journal, progress.child.id, CLAIM_GRACE_SECONDS) as child:
+        if progress.child and not progress.child.is_final:
+            async with claimed(parts.journal, progress.child.id) as child:
                 await end_from_outside(child, parts, ended)
             state.adopt(progress, child)
         if ended.reason == "superseded":
@@ -163,8 +101,7 @@ async def drive(run: Run, think: Callable[[Run], Awaitable[None]]) -> Stop | Non
         _driving.reset(outer)
     gate.ask_about_interrupted_writes(run)
     await end(run, Ended(outcome) if outcome else stopped_by(stop))
-    if outcome == "done" and state.started.thread is not None and run.runs_before is not None:
-        turns.keep(state, run.runs_before)
+    recent.keep(state)
     return stop
 
 

@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Unpack
 
-from plainloop import lifecycle, turns, wiring
 from plainloop.budget import Limits, with_limits
 from plainloop.conversation import Conversation
 from plainloop.errors import RunBusy, SetupError, Stop, UnknownRun
@@ -16,6 +15,7 @@ from plainloop.feed import Feed
 from plainloop.history import Content, read_content, read_history
 from plainloop.kit import holds_untrusted
 from plainloop.run import Parts, Run, screen
+from plainloop.runs import lifecycle, loading, wiring
 from plainloop.state import State
 from plainloop.tools.tool import Context
 
@@ -146,25 +146,25 @@ async def _take_turn(started: Started, goal: Goal | Stop, parts: Parts, *, submi
     if any(record.outcome == "running" and record.unstarted for record in earlier):
         raise RunBusy(f"An earlier run of the thread {thread!r} has yet to end.")
 
-    conversation, runs_before = Conversation(), 0
+    conversation = Conversation()
     async with contextlib.AsyncExitStack() as holding:
         if earlier and not (last := earlier[0]).unstarted:
-            runs_before = await journal.count_earlier(last)
-            before = turns.take(last, runs_before)
-            before = before or await holding.enter_async_context(
-                lifecycle.claimed(journal, last.id, 0)
-            )
+            if last.outcome == "done":
+                before = await loading.load(journal, last.id, to_go_on=True)
+            else:
+                before = await holding.enter_async_context(loading.claimed(journal, last.id, 0))
             if before.queued or (submitted and before.submitted and not before.ended):
                 raise RunBusy(f"An earlier run of the thread {thread!r} has yet to end.")
             if before.open_calls or not before.ended:
                 quiet = parts._replace(feed=None)
                 await lifecycle.end_from_outside(before, quiet, lifecycle.SUPERSEDED)
             started, conversation = _following(before, started), before.conversation
+            if started.since != before.started.since:  # what a summary has replaced can go
+                conversation = await loading.conversation_before(journal, started)
         else:
             started = started.replace(since=started.turn)
         run = begin(started, goal, parts, conversation)
         await run.commit()
-    run.runs_before = runs_before + len(earlier)
     return run
 
 

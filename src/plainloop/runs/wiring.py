@@ -8,7 +8,7 @@ from plainloop.errors import SetupError
 from plainloop.events import Budget
 from plainloop.feed import Feed
 from plainloop.kit import Kit
-from plainloop.protocol import ChatModel
+from plainloop.protocol import ChatModel, with_fallbacks
 from plainloop.run import Parts, Run
 from plainloop.threads import resolved
 from plainloop.tools.tool import Context
@@ -73,9 +73,8 @@ async def _check(
     model = agent.own_model if inherited else agent.model
     if not (model or inherited) and agent.needs_model:
         raise SetupError('No model is chosen: pass Agent("local"), or set PLAINLOOP_MODEL.')
-    while model:
-        require_price(budget, await effects.prepare(model, None))
-        model = getattr(model, "fallback", None)
+    for each in with_fallbacks(model):
+        require_price(budget, await effects.prepare(each, None))
     await _check_user(agent, user)
     for member in kit.members if kit else ():
         await _check(member, member.fixed_kit, agent.model or inherited, user, budget, effects)

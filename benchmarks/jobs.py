@@ -1,0 +1,135 @@
+"""What benchmarks/features.py times: for each feature and size, an agent and its goal."""
+
+import itertools
+import os
+import random
+from collections.abc import Callable
+from typing import NamedTuple
+
+from scripted import RECEIPT, goal
+
+import plainloop
+from plainloop import Agent, Flow, Model, Node, Tool, tool
+from plainloop.testing import ScriptedModel
+
+UNLIMITED = {"max_steps": 10**6, "max_tokens": 10**12, "max_seconds": 10**4}
+FORMATS = {"Chat": "m", "Responses": "openai:m", "Messages": "anthropic:m"}
+
+
+class Job(NamedTuple):
+    agent: Agent
+    goal: str
+    options: dict = {}  # noqa: RUF012
+    fill: Callable[[], object] = lambda: None  # what is in the store beforehand
+
+
+@tool(read_only=True)
+def read(task: str) -> dict:
+    """Return about 1 kB."""
+    return {"receipt": RECEIPT + task[:9], "lines": [f"第 {n} 行, line {n}" for n in range(45)]}
+
+
+def write(task: str) -> str:
+    return RECEIPT + task[:9]
+
+
+def model(name="m", window=10**8, **options):
+    place = {"base_url": os.environ["MODEL_URL"], "api_key": "unused"}
+    return Model(name, price=(0, 0), context_window=window, **place, **options)
+
+
+def agent(*tools, name="m", **options):
+    return Agent(model(name), tools=tools, **UNLIMITED | options)
+
+
+def steps(called="read", **options):
+    return lambda count: Job(agent(read, write, **options), goal(called, count - 1))
+
+
+def pieces(name, kind):
+    sized = (lambda n: goal("write", 1, n)) if kind == "arguments" else lambda n: goal(answer=n)
+    return lambda count: Job(agent(write, name=name), sized(count * 8))
+
+
+def many_tools(count):
+    schema = {"type": "object", "properties": {"id": {"type": "string", "description": "An id."}}}
+    others = [Tool(f"tool{n}", "Does one thing. " * 10, schema, write) for n in range(count)]
+    return Job(agent(read, *others), goal("read", 9))
+
+
+def large_result(megabytes):
+    text = RECEIPT + "一行 a line\n" * (megabytes * 10**6 // 14)
+    return Job(agent(tool(lambda task: text, name="dump", read_only=True)), goal("dump", 1))
+
+
+def long_thread(window):
+    def prepare(turns):
+        made = Agent(model(window=window), tools=[read])
+        said = f"{'word ' * 30}{goal()}"
+
+        def fill():
+            for _ in range(turns):
+                made.run(said, thread="t")
+
+        return Job(made, said, {"thread": "t"}, fill)
+
+    return prepare
+
+
+def full_store(runs):
+    def fill():
+        with Agent(ScriptedModel(itertools.repeat("Done."))) as filler:
+            for number in range(runs):
+                filler.run(f"Where is order {number}?", user=f"user-{number % 1000}")
+
+    return Job(agent(read), goal("read", 9), fill=fill)
+
+
+def full_memory(facts):
+    chance, memory = random.Random(1), plainloop.Memory()
+    weights = list(itertools.accumulate(1 / rank for rank in range(1, 20_000)))
+
+    def words(count):  # by Zipf's law, as in real text
+        return " ".join(
+            f"w{n}" for n in chance.choices(range(19_999), cum_weights=weights, k=count)
+        )
+
+    def fill():
+        memory.remember([words(12) for _ in range(facts)], user="u")
+
+    return Job(agent(read, memory=memory), f"{words(8)} {goal()}", {"user": "u"}, fill)
+
+
+def flow(make_work):
+    def prepare(count):
+        edges = [[f"n{n + 1}"] for n in range(count - 1)] + [[]]
+        nodes = [Node(f"n{n}", make_work(), then=e, read_only=True) for n, e in enumerate(edges)]
+        return Job(Flow(*nodes, model=model(), **UNLIMITED), goal())
+
+    return prepare
+
+
+FEATURES = {
+    **{f"steps, {wire}": (20, steps(name=name)) for wire, name in FORMATS.items()},
+    "steps, a long run": (200, steps()),
+    "steps that write": (20, steps("write")),
+    "steps with a guard and a watcher": (20, steps(guard=lambda e, _: e, on_event=lambda _: None)),
+    "steps that wait for approval": (20, steps("write", approve_writes=True)),
+    "sub-agents": (10, lambda count: Job(agent(Agent(name="child")), goal("child", count))),
+    "functions in a flow": (100, flow(lambda: lambda: 0)),
+    "agents in a flow": (10, flow(Agent)),
+    **{
+        f"pieces of {kind}, {wire}": (2000, pieces(name, kind))
+        for kind in ("text", "arguments")
+        for wire, name in FORMATS.items()
+    },
+    "MB in one result": (1, large_result),
+    "tools, for 10 steps": (20, many_tools),
+    "earlier turns, 8k window": (100, long_thread(8000)),
+    "earlier turns, 1M window": (100, long_thread(10**6)),
+    "stored runs, for 10 steps": (10_000, full_store),
+    "facts in memory": (10_000, full_memory),
+}
+
+if "FEATURE" in os.environ:  # this file is also the app of the doors that are processes
+    app = FEATURES[os.environ["FEATURE"]][1](int(os.environ["SIZE"])).agent

@@ -1,0 +1,1 @@
+"""Getting a run into the loop and out of it: starting, resuming, loading and ending."""
