@@ -109,6 +109,13 @@ def flow(make_work):
     return prepare
 
 
+def branches(count):
+    names = [f"n{n}" for n in range(count)]
+    start, end = Node("start", lambda: 0, then=names), Node("end", lambda: 0)
+    nodes = [Node(name, Agent(), then="end") for name in names]
+    return Job(Flow(start, *nodes, end, model=model(), **UNLIMITED), goal())
+
+
 FEATURES = {
     **{f"steps, {wire}": (20, steps(name=name)) for wire, name in FORMATS.items()},
     "steps, a long run": (200, steps()),
@@ -118,6 +125,7 @@ FEATURES = {
     "sub-agents": (10, lambda count: Job(agent(Agent(name="child")), goal("child", count))),
     "functions in a flow": (100, flow(lambda: lambda: 0)),
     "agents in a flow": (10, flow(Agent)),
+    "agents side by side": (100, branches),
     **{
         f"pieces of {kind}, {wire}": (2000, pieces(name, kind))
         for kind in ("text", "arguments")

@@ -94,7 +94,8 @@ class Agent:
         self.limits, self.budget = budget, with_limits(Budget(), budget)
         self.memory, self.effects = memory, Effects()
         self._extensions: list[Extension] = [Planning()] if plan else []
-        self._extensions += [] if memory is None else [Remembering(memory)]
+        if memory is not None:
+            self._extensions.append(Remembering(memory))
 
         # What does not vary by run is built now, so that a mistake in it shows at once.
         listed = [] if callable(self.tools) else self.tools

@@ -31,9 +31,13 @@ if TYPE_CHECKING:
 
 Outcome = Literal["done", "pending", "escalated"]
 Stage = Literal["fill", "do", "choose"]
+# A call that ran is ok or failed. "runtime" is the result of one of the runtime's own tools.
 Status = Literal["ok", "failed", "refused", "unknown", "already_done", "runtime"]
 Question = Literal["approval", "in_doubt"]
 Effect = Literal["read", "repeatable", "write", "managed"]  # managed: one of the runtime's own
+
+
+# What events are made of.
 
 
 class Budget(Value, frozen=True, omit_defaults=False):
@@ -91,6 +95,9 @@ class Event(Value, frozen=True, kw_only=True, tag=True):
     at: float = 0  # seconds since 1970
 
 
+# A run begins.
+
+
 class Started(Event, frozen=True):
     agent: str
     budget: Budget
@@ -103,14 +110,16 @@ class Started(Event, frozen=True):
     turn: int = 0
     since: int = 0
     position: int = 0
-    untrusted: bool = False
-    unsettled: tuple[str, ...] = ()
+    untrusted: bool = False  # outsiders' text is in the conversation
+    unsettled: tuple[str, ...] = ()  # signatures of writes that it may not repeat unasked
     last_model: ModelInfo | None = None  # with what was learnt of its window and its counts
     window: int | None = None
     scale: float = 1.0
 
 
 class Configured(Event, frozen=True):
+    """The instructions and tools in force. A resume records them again if they have changed."""
+
     setup: Setup
 
 
@@ -121,6 +130,9 @@ class Goal(Event, frozen=True):
 
 class ModelChosen(Event, frozen=True):
     model: ModelInfo
+
+
+# The model is asked.
 
 
 class Requested(Event, frozen=True):
@@ -150,8 +162,11 @@ class RequestFailed(Event, frozen=True):
 
     error: str
     kind: FailureKind
-    billed: bool = False
-    window: int | None = None
+    billed: bool = False  # it may have been, so it keeps its reservation
+    window: int | None = None  # if the provider has named it
+
+
+# Its calls pass the gate, and run.
 
 
 class Asked(Event, frozen=True):
@@ -214,6 +229,9 @@ class CallFinished(Event, frozen=True):
             return self.text
 
 
+# The runtime steers.
+
+
 class Noted(Event, frozen=True):
     """The runtime tells the model something."""
 
@@ -228,6 +246,9 @@ class Compacted(Event, frozen=True):
     max_result_tokens: int | None = None
     summarise_before: int = 0
     summary: str = ""
+
+
+# Memory, plans and flows. A plain run has none of these.
 
 
 class Recalled(Event, frozen=True):
@@ -258,6 +279,9 @@ class Routed(Event, frozen=True):
     stages: tuple[tuple[str, Stage], ...] = ()  # the node and the stage of each call
     waiting: tuple[tuple[str, Stage], ...] = ()  # reached, but yet to start
     answer: str | None = None
+
+
+# A run waits, goes on and ends.
 
 
 class Queued(Event, frozen=True):

@@ -1,7 +1,6 @@
 """What one run has to work with: instructions, tools and the rules for using them."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from plainloop.context import Instructions
 from plainloop.conversation import UNTRUSTED_HEADING, safe_name
@@ -37,7 +36,7 @@ class Kit:
         for builtin in (ESCALATE, READ_RESULT) if self.tools else (ESCALATE,):
             self.tools.setdefault(builtin.name, builtin)
 
-        self.members: list[Any] = [t.agent for t in self.tools.values() if hasattr(t, "agent")]
+        self.members = [tool.agent for tool in self.tools.values() if tool.agent]
         self._own_names = {name: name for name in self.tools if name == safe_name(name)}
         if isinstance(instructions, str):
             instructions = Instructions(encodable(instructions)) if instructions else Instructions()
@@ -81,8 +80,8 @@ def holds_untrusted(history: Sequence[Message], kit: Kit) -> bool:
 
 
 def _may_bring_untrusted(tool: Tool | None) -> bool:
-    if member := getattr(tool, "agent", None):
-        kit = member.fixed_kit
+    if tool and tool.agent:
+        kit = tool.agent.fixed_kit
         if kit is None or any(map(_may_bring_untrusted, kit.tools.values())):
             return True
     return tool is None or tool.untrusted

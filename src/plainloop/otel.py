@@ -79,7 +79,8 @@ class _Spans:
         parent = above.children.get(event.run_id) if above else None
         if parent or not started.parent:  # a sub-agent is traced from the top of its team
             attributes = {"gen_ai.agent.name": started.agent, "plainloop.run.id": event.run_id}
-            attributes |= {"gen_ai.conversation.id": started.thread} if started.thread else {}
+            if started.thread:
+                attributes["gen_ai.conversation.id"] = started.thread
             span = self._start("invoke_agent", started.agent, parent, event, attributes)
             self._runs[event.run_id] = _Run(span, model, calls)
 
@@ -109,7 +110,8 @@ class _Spans:
                 span = self._start("execute_tool", event.name, run.span, event, attributes)
                 self._quote(span, "tool.call.arguments", run.calls[event.call_id].arguments)
                 run.open[event.call_id] = span
-                run.children |= {event.child: span} if event.child else {}
+                if event.child:
+                    run.children[event.child] = span
             case events.CallFinished() if event.call_id in run.open:
                 self._quote(span := run.open.pop(event.call_id), "tool.call.result", event.value)
                 self._end(span, event, None if event.ok else event.status, event.text)

@@ -102,7 +102,8 @@ class Result:
         state = self._state
         given = [message for message in state.started.history if message.role == "system"]
         warning = Message("system", UNTRUSTED_HEADING, "history")
-        given += [warning] if state.conversation.untrusted and warning not in given else []
+        if state.conversation.untrusted and warning not in given:
+            given.append(warning)
         closing = [
             progress.as_message()
             for progress in state.turn_calls

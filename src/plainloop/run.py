@@ -93,8 +93,9 @@ class Run:
             await self.parts.journal.append(events, listing, durable)
             del self._unsaved[: len(events)]
             self._relist = False
-            for event in events if self.parts.feed or self.parts.watchers else ():
-                await self._announce(event)
+            if self.parts.feed or self.parts.watchers:
+                for event in events:
+                    await self._announce(event)
 
     def ask(self, progress: Progress, kind: Question, why: str) -> None:
         """Put a question about a call to a person, under an id that no earlier one had."""

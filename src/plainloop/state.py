@@ -1,9 +1,7 @@
 """A run's state: a pure fold of its events. Every transition is in this file, with no I/O."""
 
-import copy
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 import msgspec
 
@@ -36,8 +34,6 @@ from plainloop.messages import Call, Message, Usage, Value
 from plainloop.repeats import Repeats
 from plainloop.text import shorten, spell_call
 from plainloop.writes import Writes
-
-T = TypeVar("T")
 
 UNKNOWN = "The call was started, but its outcome is unknown: it may or may not have taken effect."
 _AFTER_WAITING = {Started, Resumed}  # the time before these is not working time
@@ -102,6 +98,8 @@ class Progress(msgspec.Struct, eq=False):
 
 
 class State:
+    """The loop reads `reply`, `open_calls` and `repeats`. Only `apply` changes them."""
+
     def __init__(self, started: Started, conversation: Conversation) -> None:
         self.id, self.started = started.run_id, started
         self.conversation = conversation
@@ -109,23 +107,22 @@ class State:
         self.goal: Goal | None = None
         self.ended: Ended | None = None
         self.resumed: Resumed | None = None  # the latest
-        self.submitted = False  # workers do this run
-        self.queued = False  # it waits for one
-        self.unstarted = False  # none has begun it
         self.seq = started.seq  # of the next event
         self.at = started.at
-        self.seconds = 0.0
+        self.seconds = 0.0  # of working time
         self.spent = Spent()
 
+        # The model.
         self.request: Requested | None = None  # sent, and not yet answered
         self.reply: Replied | None = None  # the latest, if it made no calls and awaits judging
         self.answer = ""
         self.aside: str | None = None  # the reply to the latest aside, until it is used
         self.failure: RequestFailed | None = None
         self.failures = 0  # failed requests in a row
-        self.overflows = 0
-        self.corrections = 0
+        self.overflows = 0  # requests in a row that were refused as too long
+        self.corrections = 0  # answers in a row that were sent back
 
+        # Its calls.
         self.calls: dict[str, Progress] = {}  # every call of the run, in order
         self.turn_calls: list[Progress] = []  # those of the latest reply
         self.open_calls: dict[str, Progress] = {}  # those of them with no result yet
@@ -134,61 +131,22 @@ class State:
         self.writes = Writes(started.unsettled)
         self.delegated = Spent()  # by the sub-agents that have finished
 
+        # Workers, memory, plans and flows.
+        self.submitted = False  # workers do this run
+        self.queued = False  # it waits for one
+        self.unstarted = False  # none has begun it
         self.recalled = self.remembered = False
         self.plan: Planned | None = None
         self.routed: Routed | None = None
         self.node_results: dict[str, CallFinished] = {}  # the latest of each, oldest first
         self.visits: Counter[tuple[str, str]] = Counter()  # by node and stage
 
-    @property
-    def is_final(self) -> bool:
-        """Whether it can never go on. A run with no goal is one whose goal a guard stopped."""
-        if not (ended := self.ended):
-            return False
-        return ended.outcome == "done" or ended.reason == "superseded" or not self.goal
-
-    def total(self, *, reserved: bool = False) -> Spent:
-        """What this run and its sub-agents have spent; if `reserved`, with requests under way."""
-        total = self.spent + self.delegated if self.delegated.usage.input_tokens else self.spent
-        if reserved and self.request:
-            total += reservation(self.request).replace(steps=int(not self.request.aside))
-        for progress in self.open_calls.values():
-            total += progress.child.total(reserved=reserved) if progress.child else Spent()
-        return total
-
-    def walk(self, *, open_only: bool = False) -> Iterator[tuple[str, "State", Progress]]:
-        """Each call here and in sub-agents, with the prefix of its questions' ids, and its run."""
-        for progress in (self.open_calls if open_only else self.calls).values():
-            yield "", self, progress
-            if progress.child:
-                for prefix, state, inner in progress.child.walk(open_only=open_only):
-                    yield f"{progress.call.id}/{prefix}", state, inner
-
-    def waits(self) -> bool:
-        return any(progress.waiting for *_, progress in self.walk(open_only=True))
-
-    def adopt(self, progress: Progress, child: "State") -> None:
-        progress.child = child
-        if progress.finished:
-            self.delegated += child.total(reserved=True)
-
-    def copy(self) -> "State":
-        """One that events can be applied to. The sub-agents of its open calls are left out."""
-        other = _with_own_containers(self)
-        for name in ("conversation", "repeats", "writes"):
-            setattr(other, name, _with_own_containers(getattr(self, name)))
-        other.conversation.cache = {}
-        fresh = {key: msgspec.structs.replace(p, child=None) for key, p in self.open_calls.items()}
-        other.open_calls, other.calls = fresh, self.calls | fresh
-        other.turn_calls = [other.calls[p.call.id] for p in self.turn_calls]
-        other.questions = {key: other.calls[p.call.id] for key, p in self.questions.items()}
-        return other
-
     def apply(self, event: Event) -> None:
         if event.at > self.at and type(event) not in _AFTER_WAITING:
             self.seconds += event.at - self.at
         self.seq, self.at = event.seq + 1, event.at
         match event:
+            # The four events of a usual step.
             case Requested():
                 self.request, self.failure = event, None
             case Replied():
@@ -199,6 +157,7 @@ class State:
                 progress.started, progress.in_flight = event, True
             case CallFinished():
                 self._call_finished(event)
+            # Questions and setbacks.
             case CallRetrying():
                 self.calls[event.call_id].in_flight = event.unknown
             case Asked():
@@ -215,6 +174,7 @@ class State:
                 self.aside = self.failure = None
                 if self.plan:
                     self.conversation.add(Message("user", f"Your plan:\n{self.plan}", "plan"))
+            # Flows, plans and memory.
             case Routed():
                 self._routed(event)
             case Planned():
@@ -224,6 +184,7 @@ class State:
                 self.conversation.remind([fact.text for fact in event.facts])
             case Remembered():
                 self.remembered, self.aside = True, None
+            # Beginnings and ends.
             case Started():
                 self._started(event)
             case Configured():
@@ -279,10 +240,11 @@ class State:
         if event.calls:
             self._open(event.calls)
             self.corrections = 0
-        else:
+            return
+        self.reply = event
+        if event.text.strip():
             # Asked to go on with an answer that was cut off, a model may start it again instead.
-            self.answer += event.text.removeprefix(self.answer) if event.text.strip() else ""
-            self.reply = event
+            self.answer += event.text.removeprefix(self.answer)
 
     def _routed(self, event: Routed) -> None:
         self.routed = event
@@ -332,16 +294,20 @@ class State:
         self.writes.call_finished(progress.started, event, self.spent.steps)
         if progress.child:
             self.adopt(progress, progress.child)
-        if self.routed and not self.open_calls:  # a flow has no model to show results to
-            for (node, stage), done in zip(self.routed.stages, self.turn_calls, strict=True):
-                if done.finished and (stage == "do" or (stage == "fill" and not done.finished.ok)):
-                    self.node_results.pop(node, None)
-                    self.node_results[node] = done.finished
-        elif not self.open_calls:
-            # Results enter in the order of their calls, whichever finished first.
-            for done in self.turn_calls:
+        if not self.open_calls:
+            self._turn_finished()
+
+    def _turn_finished(self) -> None:
+        if not self.routed:
+            for done in self.turn_calls:  # in the order of the calls, whichever finished first
                 self.conversation.add(done.as_message())
             self.repeats.turn_finished()
+            return
+        # A flow has no model to show results to.
+        for (node, stage), done in zip(self.routed.stages, self.turn_calls, strict=True):
+            if done.finished and (stage == "do" or (stage == "fill" and not done.finished.ok)):
+                self.node_results.pop(node, None)
+                self.node_results[node] = done.finished
 
     def _noted(self, event: Noted) -> None:
         self.conversation.add(Message("user", event.text, "runtime"))
@@ -368,13 +334,40 @@ class State:
                 if progress.waiting and progress.waiting.kind == "approval":
                     progress.asked = None
 
+    # What others ask of a state.
 
-def _with_own_containers(part: T) -> T:
-    other = copy.copy(part)
-    for name, value in vars(part).items():
-        if isinstance(value, list | dict | set):
-            setattr(other, name, value.copy())
-    return other
+    @property
+    def is_final(self) -> bool:
+        """Whether it can never go on. A run with no goal is one whose goal a guard stopped."""
+        if not (ended := self.ended):
+            return False
+        return ended.outcome == "done" or ended.reason == "superseded" or not self.goal
+
+    def total(self, *, reserved: bool = False) -> Spent:
+        """What this run and its sub-agents have spent; if `reserved`, with requests under way."""
+        total = self.spent + self.delegated if self.delegated.usage.input_tokens else self.spent
+        if reserved and self.request:
+            total += reservation(self.request).replace(steps=int(not self.request.aside))
+        for progress in self.open_calls.values():
+            if progress.child:
+                total += progress.child.total(reserved=reserved)
+        return total
+
+    def walk(self, *, open_only: bool = False) -> Iterator[tuple[str, "State", Progress]]:
+        """Each call here and in sub-agents, with the prefix of its questions' ids, and its run."""
+        for progress in (self.open_calls if open_only else self.calls).values():
+            yield "", self, progress
+            if progress.child:
+                for prefix, state, inner in progress.child.walk(open_only=open_only):
+                    yield f"{progress.call.id}/{prefix}", state, inner
+
+    def waits(self) -> bool:
+        return any(progress.waiting for *_, progress in self.walk(open_only=True))
+
+    def adopt(self, progress: Progress, child: "State") -> None:
+        progress.child = child
+        if progress.finished:
+            self.delegated += child.total(reserved=True)
 
 
 def reservation(request: Requested) -> Spent:

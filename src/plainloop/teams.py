@@ -32,6 +32,7 @@ def _takes(
 
 
 class Delegate(ManagedTool):
+    agent: "Agent"
     passes_on: tuple[Reason, ...] = ("guard", "cancelled")  # any other is a failed result
 
     def __init__(self, agent: "Agent") -> None:

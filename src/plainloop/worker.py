@@ -187,7 +187,9 @@ class Worker:
         give_up = time.monotonic() + GRACE_SECONDS
         while self.running:
             await asyncio.wait(self.running.values(), timeout=0.1)
-            for run_id, task in self.running.items() if time.monotonic() > give_up else ():
+            if time.monotonic() < give_up:
+                continue
+            for run_id, task in self.running.items():
                 if not (task.cancelling() or self._effects.is_writing(run_id)):
                     task.cancel()
 

@@ -26,7 +26,8 @@ class Writes:
             self.latest, self.latest_step = [*earlier, started.signature], step
             self.told_done_step = None
             self.unsettled.discard(started.signature)
-            self.made.update([started.signature] if started.effect == "write" else [])
+            if started.effect == "write":
+                self.made.add(started.signature)
         elif started and result.maybe_applied:
             self.made.add(started.signature)
             self.unsettled.add(started.signature)

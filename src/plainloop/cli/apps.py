@@ -38,8 +38,9 @@ def load_all(app: str, store: str | None) -> list[Agent]:
         return [load(app, store)]
     values = vars(_import(parts["file"], None)).values()
     agents = list(dict.fromkeys(value for value in values if isinstance(value, Agent)))
-    for agent in agents if store else ():
-        agent.journal = open_journal(store)
+    if store:
+        for agent in agents:
+            agent.journal = open_journal(store)
     return agents or [load(app)]  # which says that there is none
 
 

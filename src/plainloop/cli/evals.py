@@ -15,7 +15,7 @@ from plainloop.agent import Agent
 from plainloop.background import block_on
 from plainloop.cli import apps, running
 from plainloop.cli.options import Commands, add_command
-from plainloop.cli.terminal import out, out_json, say
+from plainloop.cli.terminal import out, out_either, out_json, say
 from plainloop.errors import SetupError
 from plainloop.runs import loading
 from plainloop.text import printable
@@ -116,7 +116,7 @@ def eval_(args: argparse.Namespace) -> int:
         options |= {"at_least": dict(args.min), "at_most": dict(args.max)}
         report = evals.evaluate(agent, args.cases, on_progress=_show_progress, **options)
     _review(report, args.review)
-    out_json(report) if args.json else out(str(report))
+    out_either(args.json, report, str(report))
     if save:
         report.save(save)
         say(f"Saved the report as {save}.")
@@ -137,7 +137,7 @@ def check(args: argparse.Namespace) -> int:
         checks = checking.check(agent, *files)
     passes = sum(each.passed for each in checks)
     verdict = f"{passes} of {len(checks)} checks passed."
-    out_json(checks) if args.json else out("\n".join([*map(str, checks), verdict]))
+    out_either(args.json, checks, "\n".join([*map(str, checks), verdict]))
     return int(passes < len(checks))
 
 

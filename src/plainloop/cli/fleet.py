@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from plainloop.cli import apps
 from plainloop.cli.options import Commands, add_command
-from plainloop.cli.terminal import out, out_json, say
+from plainloop.cli.terminal import out_either, say
 from plainloop.errors import SetupError
-from plainloop.journal import default_store, is_postgres
+from plainloop.journal import default_store, is_in_memory, is_postgres
 from plainloop.redaction import redact
 
 if TYPE_CHECKING:
@@ -39,8 +39,7 @@ def worker(args: argparse.Namespace) -> int:
             f"Two agents in {args.app} have the same name: give each its own with name=, or "
             f"choose one as {args.app}:NAME."
         )
-    stores = [getattr(agent.journal, "database", None) for agent in agents]
-    if all(store and not store.file for store in stores):
+    if all(is_in_memory(agent.journal) for agent in agents):
         raise SetupError('No run can reach a worker in ":memory:": give --store a file or URL.')
     logger = logging.getLogger("plainloop")
     logger.setLevel(logging.INFO)
@@ -81,5 +80,5 @@ def copy(args: argparse.Namespace) -> int:
     from plainloop.journal.copying import copy_store
 
     added = asyncio.run(copy_store(args.source, url))
-    out_json(added) if args.json else out("Runs copied: {runs}. Facts: {facts}.".format(**added))
+    out_either(args.json, added, "Runs copied: {runs}. Facts: {facts}.".format(**added))
     return 0

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING
 
 from plainloop.cli.options import Commands, add_command
-from plainloop.cli.terminal import out, out_json, say
+from plainloop.cli.terminal import out, out_either, out_json, say
 from plainloop.errors import SetupError
 from plainloop.text import one_line
 
@@ -59,10 +59,7 @@ def _forget(facts: "Memory", args: argparse.Namespace) -> int:
         raise SetupError("Say what to forget: the ids of facts, or --user NAME for all of theirs.")
     counts = {i: facts.forget(i, user=args.user) for i in dict.fromkeys(args.words or [None])}
     total, unknown = sum(counts.values()), [i for i, count in counts.items() if i and not count]
-    if args.json:
-        out_json({"forgotten": total})
-    else:
-        out(f"Forgot {total} fact{'' if total == 1 else 's'}.")
+    out_either(args.json, {"forgotten": total}, f"Forgot {total} fact{'s' * (total != 1)}.")
     if unknown:
         say(f"plainloop: There is no fact {', '.join(unknown)}: see plainloop memory list.")
     return 1 if unknown else 0

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from plainloop.agent import Agent
 from plainloop.background import block_on
 from plainloop.cli.options import Commands, add_command
-from plainloop.cli.terminal import out, out_json
+from plainloop.cli.terminal import out, out_either, out_json
 from plainloop.errors import SetupError
 from plainloop.events import Asked, Event, Replied
 from plainloop.runs.loading import unknown_run
@@ -117,7 +117,7 @@ def delete(args: argparse.Namespace) -> int:
                 raise unknown_run(run_id)
         count = sum(agent.delete(id=run_id, **filters) for run_id in args.runs)
         count = count if args.runs else agent.delete(**filters)
-    out_json({"deleted": count}) if args.json else out(f"Deleted {count} run{'s' * (count != 1)}.")
+    out_either(args.json, {"deleted": count}, f"Deleted {count} run{'s' * (count != 1)}.")
     return 0
 
 

@@ -7,11 +7,7 @@ from typing import Any
 
 import msgspec
 
-from plainloop.events import (
-    Ended,
-    Event,
-    TextDelta,
-)
+from plainloop.events import Ended, Event, TextDelta
 from plainloop.result import Result
 from plainloop.text import printable
 from plainloop.trace import lines_for
@@ -29,6 +25,13 @@ def out_json(value: Any) -> None:
     # ASCII where the console's encoding might not hold a character, so that it stays valid JSON.
     utf8 = (sys.stdout.encoding or "").lower().startswith("utf")
     out(json.dumps(msgspec.to_builtins(value), ensure_ascii=not utf8, indent=2))
+
+
+def out_either(as_json: bool, value: Any, text: str) -> None:
+    if as_json:
+        out_json(value)
+    else:
+        out(text)
 
 
 class Follower:

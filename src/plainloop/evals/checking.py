@@ -17,6 +17,7 @@ from plainloop.evals.cases import Case, RecallCase
 from plainloop.evals.files import Cases, File, read_cases
 from plainloop.evals.sandbox import team_of, unlogged
 from plainloop.flows import Flow
+from plainloop.journal import is_in_memory
 from plainloop.kit import Kit
 from plainloop.messages import Call, Value
 from plainloop.models.model import Model
@@ -157,7 +158,8 @@ async def _survival(team: Team, sample: Case) -> list[Check]:
                 name: [[]] if schema.get("type") == "object" else {"wrong": []}
                 for name, schema in wording.parameters(tool).items()
             }
-            malformed += await attempt(member, [tool], Call(tool.name, wrong)) if wrong else []
+            if wrong:
+                malformed += await attempt(member, [tool], Call(tool.name, wrong))
     return [
         _line("malformed arguments are survived", malformed),
         _line("an unknown tool name is survived", unknown),
@@ -263,6 +265,6 @@ async def _memory(team: Team, recall_cases: int) -> list[Check]:
     ]
 
 
-def _journal(agent: Agent) -> list[str]:
-    in_memory = getattr(getattr(agent.journal, "database", None), "file", True) is None
-    return ['Give store= a path: with ":memory:", a restart loses every run.'] if in_memory else []
+def _journal(agent: Agent) -> Iterator[str]:
+    if is_in_memory(agent.journal):
+        yield 'Give store= a path: with ":memory:", a restart loses every run.'

@@ -1,6 +1,5 @@
 """One money ceiling over all the runs of an evaluation, checked before each request."""
 
-
 from plainloop import budget
 from plainloop.effects import Effects
 from plainloop.errors import ModelError, Stop

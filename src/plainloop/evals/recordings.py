@@ -78,7 +78,8 @@ def _recordings_in(file: File) -> list[Recording]:
     found = []
     for number, line in enumerate(read_text(file).split("\n"), 1):
         try:
-            found += [msgspec.json.decode(line, type=Recording)] if line.strip() else []
+            if line.strip():
+                found.append(msgspec.json.decode(line, type=Recording))
         except (msgspec.DecodeError, RecursionError) as error:
             problem = f"not an exported run ({error}): make it with `plainloop export`."
             raise SetupError(f"{file}, line {number}: {problem}") from None
@@ -126,5 +127,6 @@ class Tape:
                 ended = event if event.outcome == "escalated" else None
             elif isinstance(event, Resumed) and ended:
                 self.resumptions[ended.reason] += 1
-                before += [] if ended.reason in OWN_STOPS else [ended]
+                if ended.reason not in OWN_STOPS:
+                    before.append(ended)
                 ended = None

@@ -79,8 +79,10 @@ class Graph:
             for source in sources[name]:
                 self._upstream[name] |= self._upstream[source] | self._bit[source]
 
-    def is_ready(self, name: str, others: Sequence[str]) -> bool:
-        return not any(self._upstream[name] & self._bit[other] for other in others)
+    def held_back(self, reached: set[str]) -> set[str]:
+        """Those of the nodes that must wait for another of them."""
+        bits = sum(self._bit[name] for name in reached)
+        return {name for name in reached if self._upstream[name] & bits}
 
     def mermaid(self) -> str:
         ids = {name: f"n{index}" for index, name in enumerate(self.nodes)}
@@ -93,7 +95,8 @@ class Graph:
                 label = "".join(c if c.isalnum() or c in " ,." else f"#{ord(c)};" for c in text)
                 lines.append(f'{ids[name]} -->|"{label}"| {ids[edge]}')
             lines += [f"{ids[name]} --> {ids[edge]}" for edge in node.then]
-            lines += [f"{ids[name]} -.->|failed| {ids[node.on_failure]}"] if node.on_failure else []
+            if node.on_failure:
+                lines.append(f"{ids[name]} -.->|failed| {ids[node.on_failure]}")
         return "\n    ".join(lines)
 
     def _sources(self) -> dict[str, list[str]]:

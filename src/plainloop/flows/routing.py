@@ -4,6 +4,7 @@ A node has up to three stages, each of them one call. The model fills in a tool'
 node does its work, and the model chooses an edge. The model is asked through a sub-agent.
 """
 
+import itertools
 from typing import Any
 
 from plainloop.agent import Agent
@@ -35,10 +36,7 @@ class _Briefed(Delegate):
         assert state.goal
         said = [m for m in state.conversation.messages if m.role != "tool" and not m.calls]
         *before, asked = (m.replace(source="history") for m in said[-21:])
-        names = [
-            name
-            for name, _ in zip(reversed(state.node_results), range(RESULTS_SHOWN), strict=False)
-        ]
+        names = list(itertools.islice(reversed(state.node_results), RESULTS_SHOWN))
         calls, results = [], []
         for index, name in enumerate(reversed(names)):
             shown = state.calls[state.node_results[name].call_id].as_message()
@@ -63,12 +61,8 @@ class Router:
     def route(self, run: Run) -> None:
         state = run.state
         waiting, filled, failure = self._reached(state)
-        busy = [name for name, _ in waiting]
-        ready = [
-            (name, stage)
-            for name, stage in waiting
-            if (name, stage) != self._entry(name) or self._graph.is_ready(name, busy)
-        ]
+        held = set(map(self._entry, self._graph.held_back({name for name, _ in waiting})))
+        ready = [each for each in waiting if each not in held]
         spent = [
             n for n, stage in ready if state.visits[n, stage] >= self._graph.nodes[n].max_visits
         ]
@@ -83,7 +77,7 @@ class Router:
             raise Stop(f"The node {spent[0]} has had all of its visits.", "repeating")
         if ready:
             calls = tuple(self._call(state, name, stage, filled.get(name)) for name, stage in ready)
-            run.record(Routed(calls, tuple(ready), tuple(w for w in waiting if w not in ready)))
+            run.record(Routed(calls, tuple(ready), tuple(w for w in waiting if w in held)))
         else:
             last = next(reversed(state.node_results.values()))
             run.stream_whole(answer := last.text.strip() or "(empty)")
@@ -122,7 +116,8 @@ class Router:
             assert state.goal
             results, wanted = state.node_results, made.schema["properties"]
             arguments = {key: results[key].value for key in wanted if key in results}
-            arguments |= {"goal": state.goal.text} if "goal" in wanted else {}
+            if "goal" in wanted:
+                arguments["goal"] = state.goal.text
         return Call(made.name, arguments, f"{name}.{stage}.{len(state.calls)}")
 
     def _stages(self, node: Node) -> dict[Stage, Tool]:

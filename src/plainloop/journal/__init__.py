@@ -124,6 +124,10 @@ def is_postgres(address: str) -> bool:
     return address.lower().startswith(("postgresql://", "postgres://"))
 
 
+def is_in_memory(journal: Journal) -> bool:
+    return hasattr(journal, "database") and not journal.database.file
+
+
 def open_journal(store: Store) -> Journal:
     """Touches no disk: that waits for the first use."""
     from plainloop.journal.sqlite import SQLiteJournal

@@ -122,9 +122,11 @@ class Holder(Server):
         while self.holds:
             await asyncio.sleep(WATCH_SECONDS)
             held = {run_id: hold for run_id, hold in self.holds.items() if hold.holder}
+            if not held:
+                continue
             with contextlib.suppress(StoreError):
                 sql = "SELECT id FROM plainloop_runs WHERE id = ANY ($1) AND cancel"
-                for (run_id,) in await self.fetch(sql, list(held)) if held else ():
+                for (run_id,) in await self.fetch(sql, list(held)):
                     held[run_id].cancel = True
 
 

@@ -81,7 +81,8 @@ class MCP:
         except ImportError as error:
             raise missing_extra("mcp", "MCP") from error
         with _lock:
-            self._servers += [] if self._servers else list(map(Server, self._read()))
+            if not self._servers:
+                self._servers += list(map(Server, self._read()))
         return self._servers
 
     def _build(self, listings: "Iterable[tuple[Server, list[types.Tool]]]") -> list[Tool]:
@@ -102,7 +103,8 @@ class MCP:
                 continue
             marks = _believed(spec.annotations if self._trust_hints else None)
             for names, more in self._marks:
-                marks |= more if not names or _matches(aliases, names) else {}
+                if not names or _matches(aliases, names):
+                    marks |= more
             tools.append(tool.marked(**marks))
 
         # A misspelt name could leave a dangerous tool without its approval.

@@ -186,7 +186,8 @@ async def _sift(message: Any, send: Any) -> Any:
             tool.pop("outputSchema", None)
             version = message.context.protocol_version
             validate_server_result("tools/list", version, result | {"tools": [tool]})
-            kept += [tool] if tool["name"] else []
+            if tool["name"]:
+                kept.append(tool)
         except (KeyError, TypeError, ValueError):
             log.warning("Left out a malformed MCP tool: %s", one_line(redact(str(tool)), 100))
     return result | {"tools": kept}

@@ -37,7 +37,9 @@ class MessagesWire(Wire):
         config = {"effort": body.pop("reasoning_effort")} if "reasoning_effort" in body else {}
         if (output := self.output_format(request)) and output["strict"]:
             config["format"] = raw({"type": "json_schema", "schema": output["schema"]})
-        return body | ({"output_config": config | body.get("output_config", {})} if config else {})
+        if config:
+            body["output_config"] = config | body.get("output_config", {})
+        return body
 
     def extend(self, history: list[Any], request: Request, start: int) -> None:
         for message in request.messages[start:]:

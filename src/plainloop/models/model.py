@@ -177,9 +177,9 @@ class Model:
     def _adapt(self, wire: "Wire", request: Request, error: ModelError, *, in_text: bool) -> bool:
         """Change what we send, if the refusal says how. Whether another attempt is worth it."""
         said = str(error)
-        for pattern, changes in _LESSONS.items() if error.kind == "fatal" else ():
+        for pattern, changes in _LESSONS.items():
             row = wire.provider._replace(**changes)
-            if row != wire.provider and re.search(pattern, said, re.I):
+            if error.kind == "fatal" and row != wire.provider and re.search(pattern, said, re.I):
                 self._connect(wire.endpoint._replace(provider=row))
                 return True
         if _STALE_STATE.search(said) and any(map(wire.own_reasoning, request.messages)):

@@ -38,7 +38,8 @@ class ResponsesWire(Wire):
             # Left unsaid, strict is on, and a model then makes up every optional argument.
             kind = {"type": "function", "strict": False}
             body["tools"] = raw([kind | named(s) | {"parameters": s.schema} for s in request.tools])
-            body |= {} if request.parallel else {"parallel_tool_calls": False}
+            if not request.parallel:
+                body["parallel_tool_calls"] = False
         if output := self.output_format(request):
             body["text"] = raw({"format": {"type": "json_schema"} | output} | body.get("text", {}))
         return body
@@ -49,7 +50,9 @@ class ResponsesWire(Wire):
 
     def closing(self, request: Request, stream: bool) -> Json:
         body: Json = {"max_output_tokens": request.max_output, "stream": stream}
-        return body | ({"tool_choice": "none"} if request.answer_only and request.tools else {})
+        if request.answer_only and request.tools:
+            body["tool_choice"] = "none"
+        return body
 
     def _items(self, message: Message) -> list[Json]:
         if message.role == "assistant":

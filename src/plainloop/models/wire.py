@@ -76,8 +76,8 @@ class Wire(ABC):
         self.endpoint, self.provider, self.model = endpoint, provider, model
         caching = {"cache_control": {"type": "ephemeral"}} if provider.asks_for_cache else {}
         self.options: Json = {k: v for k, v in (caching | options).items() if v is not None}
-        for name in () if provider.sampling else ("temperature", "top_p", "top_k"):
-            if self.options.pop(name, None) is not None:
+        for name in ("temperature", "top_p", "top_k"):
+            if not provider.sampling and self.options.pop(name, None) is not None:
                 logging.getLogger("plainloop").warning("%s takes no %s: left out.", model, name)
         self.thinks = bool(self.options.get("enable_thinking", provider.thinks))
         asked = self.options.get("thinking")
@@ -153,7 +153,8 @@ class Wire(ABC):
             elif piece := text[: place if whole else None]:
                 yield piece, fields
                 text = text[len(piece) :]
-        yield from [(text, {})] if text else ()
+        if text:
+            yield text, {}
         yield from ((call, {}) for call in calls)
 
     def call_id(self, given: str) -> str:

@@ -81,8 +81,9 @@ async def drive(run: Run, think: Callable[[Run], Awaitable[None]]) -> Stop | Non
             for extension in run.kit.extensions:
                 await extension.before(run)
             outcome = await loop(run, think)
-            for extension in run.kit.extensions if outcome == "done" else ():
-                await extension.after(run)
+            if outcome == "done":
+                for extension in run.kit.extensions:
+                    await extension.after(run)
     except Stop as stopped:
         stop = stopped
     except TimeoutError:

@@ -72,7 +72,7 @@ async def _brought_up_to_date(
     earlier = started.turn - started.since
     if earlier and await journal.count_earlier(started) != earlier:
         return None
-    state = kept.copy()
+    state = recent.copy_of(kept)
     if take_cache:
         state.conversation.cache, kept.conversation.cache = kept.conversation.cache, {}
     for event in events:

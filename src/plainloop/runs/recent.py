@@ -3,8 +3,15 @@
 This only saves time. The journal has the truth, and `loading` checks each state against it.
 """
 
+import copy
+from typing import TypeVar
+
+import msgspec
+
 from plainloop.events import Started
 from plainloop.state import State
+
+T = TypeVar("T")
 
 MAX_RUNS = 200
 MAX_CHARACTERS = 30_000_000  # in all of them together
@@ -33,7 +40,9 @@ def get(run_id: str) -> State | None:
 
 
 def turn_before(started: Started) -> State | None:
-    for state, _ in reversed(_kept.copy().values()) if started.turn else ():
+    if not started.turn:
+        return None
+    for state, _ in reversed(_kept.copy().values()):
         other = state.started
         if (other.turn + 1, other.thread, other.user) == (
             started.turn,
@@ -42,6 +51,29 @@ def turn_before(started: Started) -> State | None:
         ):
             return state
     return None
+
+
+def copy_of(state: State) -> State:
+    """One that events can be applied to. The sub-agents of its open calls are left out."""
+    other = _with_own_containers(state)
+    other.conversation = _with_own_containers(state.conversation)
+    other.conversation.cache = {}
+    other.repeats = _with_own_containers(state.repeats)
+    other.writes = _with_own_containers(state.writes)
+    for call_id, progress in state.open_calls.items():  # a finished one never changes
+        fresh = msgspec.structs.replace(progress, child=None)
+        other.calls[call_id] = other.open_calls[call_id] = fresh
+    other.turn_calls = [other.calls[progress.call.id] for progress in state.turn_calls]
+    other.questions = {key: other.calls[each.call.id] for key, each in state.questions.items()}
+    return other
+
+
+def _with_own_containers(part: T) -> T:
+    other = copy.copy(part)
+    for name, value in vars(part).items():
+        if isinstance(value, (list, dict, set)):
+            setattr(other, name, value.copy())
+    return other
 
 
 def _size(state: State) -> int:

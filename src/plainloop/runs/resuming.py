@@ -127,12 +127,7 @@ async def reopen(run: Run, budget: Budget, decided: list[Decision]) -> None:
 
 async def _decide(run: Run, budget: Budget, decided: list[Decision]) -> None:
     """Check all of the decisions, then record each with the run or sub-agent that asked."""
-    runs = {run.state: run}
-    for _, state, progress in run.state.walk(open_only=True) if decided else ():
-        tool = runs[state].kit.tools.get(progress.call.name) if state in runs else None
-        if progress.child and (member := getattr(tool, "agent", None)):
-            parts = await wiring.for_child(member, progress.child.id, runs[state])
-            runs[progress.child] = Run(progress.child, parts)
+    runs = await _with_sub_agents(run) if decided else {}
     for decision in decided:
         if decision.state not in runs:
             raise SetupError(f"The sub-agent {decision.state.started.agent} is no longer a tool.")
@@ -142,3 +137,13 @@ async def _decide(run: Run, budget: Budget, decided: list[Decision]) -> None:
     for state in dict.fromkeys(d.state for d in decided if d.state is not run.state):
         async with loading.claimed(run.parts.journal, state.id):
             await reopen(runs[state], state.budget, [d for d in decided if d.state is state])
+
+
+async def _with_sub_agents(run: Run) -> dict[State, Run]:
+    runs = {run.state: run}
+    for _, state, progress in run.state.walk(open_only=True):
+        tool = runs[state].kit.tools.get(progress.call.name) if state in runs else None
+        if progress.child and tool and tool.agent:
+            parts = await wiring.for_child(tool.agent, progress.child.id, runs[state])
+            runs[progress.child] = Run(progress.child, parts)
+    return runs

@@ -110,7 +110,8 @@ def read(fn: Callable[..., Any], parameters: list[inspect.Parameter]) -> tuple[s
     definitions = {k: v for p in properties.values() for k, v in p.pop("$defs", {}).items()}
     required = [name for name, field in fields.items() if field.default is None]
     schema = {"type": "object", "properties": properties, "required": required}
-    schema |= {"$defs": definitions} if definitions else {}
+    if definitions:
+        schema["$defs"] = definitions
     return description, shapes.Shape(schema, functools.partial(_convert, fields))
 
 

@@ -7,7 +7,16 @@ import hashlib
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from types import CodeType
-from typing import Any, Protocol, Self, TypedDict, Unpack, overload, runtime_checkable
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Protocol,
+    Self,
+    TypedDict,
+    Unpack,
+    overload,
+    runtime_checkable,
+)
 
 import msgspec
 
@@ -17,6 +26,9 @@ from plainloop.messages import Json
 from plainloop.threads import BlockingCall, resolved
 from plainloop.tools import shapes, signature
 from plainloop.tools.signature import Context
+
+if TYPE_CHECKING:
+    from plainloop.agent import Agent
 
 __all__ = ["Context", "Marks", "TimedOut", "Tool", "ToolSource", "tool"]
 
@@ -49,6 +61,7 @@ class Tool:
     timeout: float | None = 60
     digest: Callable[[Any], Any] | None = None
     builtin = False
+    agent: "Agent | None" = None  # the sub-agent that it stands for
     _quick_calls = 0  # in a row
 
     def __init__(
