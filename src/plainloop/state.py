@@ -1,4 +1,14 @@
-"""A run's state: a pure fold of its events. Every transition is in this file, with no I/O."""
+"""A run's state: a pure fold of its events. Every transition starts in `apply`, with no I/O.
+
+The state says what the loop must do next:
+
+    `reply` is set          the model has answered; judge the answer
+    `open_calls` has any    the model has called tools; each is run, refused or waits for a person
+    neither                 ask the model
+
+An intent with no outcome after it is what a crash leaves behind. For a request, `Resumed` then
+charges its reservation. For a call, `in_flight` stays set, and if it writes a person is asked.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator

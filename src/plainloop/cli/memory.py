@@ -21,7 +21,7 @@ def add_commands(commands: Commands) -> None:
     add("--user", help="whose facts (default: those of no user); alone, forget removes them all")
     add("--key", help="add: replace the fact that has this key")
     add("--embed", metavar="MODEL", help='add, search: "local", or an embedding model')
-    add("--limit", "--top-k", type=int, help="at most this many (default: list all, search 5)")
+    add("--limit", type=int, help="at most this many (default: list all, search 5)")
 
 
 def memory(args: argparse.Namespace) -> int:

@@ -1,7 +1,6 @@
 """The journal seam: where events are kept. SQLite is the default."""
 
 import os
-import re
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Literal, Protocol, TypedDict, Unpack, runtime_checkable
@@ -51,7 +50,7 @@ class Filters(TypedDict, total=False):
     reason: str | None
     parent: str | None  # without this or an id, only runs that have no parent are listed
     older_than: timedelta | datetime | None  # by the run's last start or end
-    search: str | None  # a part of the listed goal, in either letter case: see `like_pattern`
+    search: str | None  # a part of the listed goal, in either letter case
     before: str | None  # for paging: the runs listed after the one with this id (none if unknown)
     limit: int | None
 
@@ -107,13 +106,6 @@ class Journal(Protocol):
 
 
 Store = str | os.PathLike[str] | Journal | None
-
-
-def like_pattern(search: object) -> str:
-    """The `search` filter for SQL's LIKE, with a backslash as the escape."""
-    if not (isinstance(search, str) and search):  # it would match, and delete, every run
-        raise SetupError("search must be some text, or None.")
-    return "%" + re.sub(r"[\\%_]", r"\\\g<0>", search.replace("\0", " ")) + "%"
 
 
 def default_store() -> str:

@@ -6,8 +6,9 @@ from typing import Any
 
 from plainloop.errors import RunBusy, SetupError, StoreError
 from plainloop.events import Queued
-from plainloop.journal import codec, listing
+from plainloop.journal import codec
 from plainloop.journal.postgres import PostgresJournal
+from plainloop.journal.queries import COLUMNS, FIELDS
 from plainloop.journal.server import Conflict, start
 from plainloop.journal.sqlite import SQLiteJournal
 from plainloop.memory.store import FactStore, open_store
@@ -20,8 +21,8 @@ _COMMITS = """
 """
 _ADD_RUN = f"""
     WITH run AS (
-        INSERT INTO plainloop_runs (submitted, {listing.COLUMNS})
-        VALUES ($4, {", ".join(f"${5 + n}" for n in range(len(listing.FIELDS)))}) RETURNING number
+        INSERT INTO plainloop_runs (submitted, {COLUMNS})
+        VALUES ($4, {", ".join(f"${5 + n}" for n in range(len(FIELDS)))}) RETURNING number
     ) INSERT INTO plainloop_commits
     SELECT * FROM run, unnest($1::integer[], $2::text[], $3::text[])
 """
@@ -48,7 +49,7 @@ async def _copy_runs(source: SQLiteJournal, db: Any) -> int:
     added = 0
     with contextlib.closing(sqlite3.connect(str(source.database.file))) as file:
         file.execute("BEGIN")  # one snapshot
-        runs = file.execute(f"SELECT number, updated, {listing.COLUMNS} FROM runs ORDER BY number")
+        runs = file.execute(f"SELECT number, updated, {COLUMNS} FROM runs ORDER BY number")
         async with db.transaction():
             await db.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
             sql = "INSERT INTO plainloop_setups VALUES ($1, $2) ON CONFLICT DO NOTHING"

@@ -8,18 +8,18 @@ from both going on is that each append checks the holder, and takes the next `se
 import asyncio
 import contextlib
 import itertools
-import os
 import re
 import time
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import Any
 
 import msgspec
 
 from plainloop.errors import PlainloopError, RunBusy, StoreError
-from plainloop.events import Event, Queued, Started
-from plainloop.journal import Day, Filters, RunRecord, codec, listing
+from plainloop.events import Event, Queued
+from plainloop.journal import RunRecord, codec
 from plainloop.journal.postgres_schema import migrate
+from plainloop.journal.queries import CHANGING, COLUMNS, FIELDS, Queries
 from plainloop.journal.server import Conflict, Server, check_url, start
 
 WATCH_SECONDS = 0.2
@@ -39,13 +39,13 @@ _COMMIT = """
         ON CONFLICT DO NOTHING
     ) INSERT INTO plainloop_commits SELECT number, $3, $4, $5 FROM run RETURNING true
 """
-_PLACE = {name: f"${number}" for number, name in enumerate(listing.FIELDS, 9)}
+_PLACE = {name: f"${number}" for number, name in enumerate(FIELDS, 9)}
 _CREATE = _COMMIT.format(f"""
-    INSERT INTO plainloop_runs (holder, submitted, {listing.COLUMNS})
+    INSERT INTO plainloop_runs (holder, submitted, {COLUMNS})
     SELECT $7, $8, {", ".join(_PLACE.values())} WHERE $1::text IS NOT NULL
     AND NOT EXISTS (SELECT FROM plainloop_runs WHERE id = {_PLACE["parent"]} AND holder <> $2)
 """)
-_CHANGES = "".join(f", {name} = ${number}" for number, name in enumerate(listing.CHANGING, 9))
+_CHANGES = "".join(f", {name} = ${number}" for number, name in enumerate(CHANGING, 9))
 _UPDATE = "UPDATE plainloop_runs SET holder = $7, submitted = submitted OR $8"
 _RELIST = _COMMIT.format(f"{_UPDATE}{_CHANGES} WHERE {_STILL_MINE}")
 _RECONFIGURE = _COMMIT.format(f"{_UPDATE} WHERE {_STILL_MINE}")
@@ -56,24 +56,6 @@ _IS_STORED = """
 _CLAIM = """
     UPDATE plainloop_runs SET holder = $2, cancel = false
     WHERE id = $1 AND (holder IS NULL OR holder IN ($2, $3)) RETURNING true
-"""
-_READ = """
-    SELECT convert_to(events, 'UTF8'), convert_to(body, 'UTF8') FROM plainloop_runs
-    JOIN plainloop_commits ON run = number LEFT JOIN plainloop_setups ON digest = setup
-    WHERE {} ORDER BY turn, seq
-"""
-_IN_THREAD = """thread = $1 AND quote_nullable("user") = quote_nullable($2::text)"""
-_EARLIER = f"{_IN_THREAD} AND turn >= $3 AND turn < $4"
-_END_OF_THREAD = f"""
-    SELECT {listing.COLUMNS} FROM plainloop_runs WHERE {_IN_THREAD} AND turn >= coalesce(
-        (SELECT max(turn) FROM plainloop_runs WHERE {_IN_THREAD} AND NOT unstarted), 0
-    ) ORDER BY turn
-"""
-_DAYS = """
-    SELECT floor((started - $1) / 86400)::integer, outcome, count(*),
-        coalesce(sum(cost_cents), 0), count(*) - count(cost_cents)
-    FROM plainloop_runs WHERE started >= $1 AND parent IS NULL
-        AND ($2::text IS NULL OR agent = $2) AND ($3::text IS NULL OR "user" = $3) GROUP BY 1, 2
 """
 _DELETE_RUNS = f"""
     WITH RECURSIVE tree(id) AS (
@@ -107,10 +89,13 @@ class Holder(Server):
     """This process, as the holder of runs in one database."""
 
     def __init__(self, url: str) -> None:
-        super().__init__(url, migrate)
+        super().__init__(url)
         self.holds: dict[str, _Hold] = {}
         self.has_queue = False
         self._watcher: asyncio.Task[None] | None = None
+
+    async def set_up(self, db: Any) -> None:
+        await migrate(db)
 
     def hold(self, run_id: str, journal: "PostgresJournal") -> _Hold:
         if not self._watcher or self._watcher.done():
@@ -130,17 +115,22 @@ class Holder(Server):
                     held[run_id].cancel = True
 
 
-_holders: dict[tuple[int, str], Holder] = {}
+class PostgresJournal(Queries):
+    table = "plainloop_runs"
+    in_thread = """thread = $1 AND quote_nullable("user") = quote_nullable($2::text)"""
+    whole = "floor({})::integer"
+    commits = """
+        SELECT convert_to(events, 'UTF8'), convert_to(body, 'UTF8') FROM plainloop_runs
+        JOIN plainloop_commits ON run = number LEFT JOIN plainloop_setups ON digest = setup
+        WHERE {condition} AND seq >= {start} ORDER BY turn, seq
+    """
 
-
-class PostgresJournal:
     def __init__(self, url: str) -> None:
         self._url = check_url(url)
 
     @property
     def server(self) -> Holder:
-        key = os.getpid(), self._url
-        return _holders.get(key) or _holders.setdefault(key, Holder(self._url))
+        return Holder.at(self._url)
 
     async def append(
         self, events: Sequence[Event], record: RunRecord | None, durable: bool
@@ -183,7 +173,7 @@ class PostgresJournal:
         if record and first.seq == 0:
             sql, values = _CREATE, [*values, *msgspec.structs.astuple(record)]
         elif record:
-            sql, values = _RELIST, [*values, *(getattr(record, n) for n in listing.CHANGING)]
+            sql, values = _RELIST, [*values, *(getattr(record, n) for n in CHANGING)]
         attempts = itertools.count()
 
         async def write(db: Any) -> bool:
@@ -256,34 +246,8 @@ class PostgresJournal:
             if self._hold(run_id) is hold:
                 del self.server.holds[run_id]
 
-    async def ask_to_cancel(self, run_id: str) -> None:
-        sql = "UPDATE plainloop_runs SET cancel = true WHERE id = $1 AND NOT cancel"
-        await self._query(sql, run_id)
-
     async def asked_to_cancel(self, run_id: str) -> bool:
         return bool((hold := self._hold(run_id)) and hold.cancel)
-
-    async def read(self, run_id: str, start: int = 0) -> list[Event]:
-        return codec.decode(await self._query(_READ.format("id = $1 AND seq >= $2"), run_id, start))
-
-    async def read_earlier(self, started: Started) -> list[Event]:
-        return codec.decode(await self._query(_READ.format(_EARLIER), *listing.earlier(started)))
-
-    async def count_earlier(self, started: Started) -> int:
-        sql = f"SELECT count(*) FROM plainloop_runs WHERE {_EARLIER}"
-        return sum(count for (count,) in await self._query(sql, *listing.earlier(started)))
-
-    async def end_of_thread(self, user: str | None, thread: str) -> list[RunRecord]:
-        return [RunRecord(*row) for row in await self._query(_END_OF_THREAD, thread, user)]
-
-    async def runs(self, **filters: Unpack[Filters]) -> list[RunRecord]:
-        sql, values = listing.select("plainloop_runs", filters)
-        numbers = itertools.count(1)
-        rows = await self._query(re.sub(r"\?", lambda _: f"${next(numbers)}", sql), *values)
-        return [RunRecord(*row) for row in rows]
-
-    async def days(self, since: float, agent: str | None, user: str | None) -> list[Day]:
-        return [Day(*row) for row in await self._query(_DAYS, since, agent, user)]
 
     async def delete(self, run_ids: Sequence[str]) -> None:
         async def remove(db: Any) -> None:

@@ -3,11 +3,12 @@
 A pool belongs to one event loop, and an Agent to none. So the pools have a loop of their own.
 """
 
+import abc
 import asyncio
 import os
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from plainloop.background import Errand
@@ -45,6 +46,7 @@ _BAD_URL = (
     "Write the store as postgresql://user:password@host:port/database, with any punctuation in "
     "the password percent-encoded."
 )
+_servers: dict[object, Any] = {}
 
 
 def start(work: Awaitable[T]) -> "asyncio.Future[T]":
@@ -67,17 +69,27 @@ def check_url(url: str) -> str:
     return url
 
 
-class Server:
+class Server(abc.ABC):
     """Its methods run on the pools' loop: see `start`."""
 
-    def __init__(self, url: str, set_up: Work[None]) -> None:
+    def __init__(self, url: str) -> None:
         self.name = f"plainloop {os.urandom(8).hex()}"  # as `pg_stat_activity` shows it
         self.patience = PATIENCE_SECONDS
-        self._url, self._set_up = url, set_up
+        self._url = url
         self._pool: Any = None
         self._opening = asyncio.Lock()
         self._reached = False
         self.expected = False  # whether to wait for a server that we have yet to reach
+
+    @classmethod
+    def at(cls, url: str) -> Self:
+        key = cls, os.getpid(), url  # a forked child must not use its parent's connections
+        server: Self = _servers.get(key) or _servers.setdefault(key, cls(url))
+        return server
+
+    @abc.abstractmethod
+    async def set_up(self, db: Any) -> None:
+        """Make or migrate the tables. Each new connection calls this."""
 
     def new_pool(self, **options: Any) -> Any:
         settings = {"application_name": self.name}
@@ -129,7 +141,7 @@ class Server:
     async def _connected(self, db: Any) -> None:
         self._reached = True
         await db.execute(_SESSION)
-        await self._set_up(db)
+        await self.set_up(db)
 
 
 async def _keep_session(db: Any) -> None:

@@ -4,46 +4,37 @@ import contextlib
 import os
 import sqlite3
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import Any
 
 import msgspec
 
 from plainloop.errors import RunBusy, StoreError
-from plainloop.events import Event, Started
-from plainloop.journal import Day, Filters, RunRecord, codec, listing
+from plainloop.events import Event
+from plainloop.journal import RunRecord, codec
 from plainloop.journal.database import Database, transaction
-from plainloop.journal.listing import CHANGING, COLUMNS, FIELDS
 from plainloop.journal.presence import Presence
+from plainloop.journal.queries import CHANGING, COLUMNS, FIELDS, Queries
 
 _INSERT_RUN = f"INSERT INTO runs ({COLUMNS}, holder) VALUES ({'?, ' * len(FIELDS)}?)"
 _UPDATE_RUN = f"UPDATE runs SET {' = ?, '.join(CHANGING)} = ?, holder = ? WHERE number = ?"
 _INSERT_COMMIT = "INSERT INTO commits VALUES (?, CAST(? AS TEXT), ?)"
 _INSERT_SETUP = "INSERT OR IGNORE INTO setups VALUES (?, CAST(? AS TEXT))"
-_IN_THREAD = "thread = ? AND quote(user) = quote(?)"
-_EARLIER = f"{_IN_THREAD} AND turn >= ? AND turn < ?"
-_END_OF_THREAD = f"""
-    SELECT {COLUMNS} FROM runs WHERE {_IN_THREAD} AND turn >= coalesce(
-        (SELECT turn FROM runs WHERE {_IN_THREAD} AND NOT unstarted ORDER BY turn DESC LIMIT 1), 0
-    ) ORDER BY turn
-"""
 _TREE = """
     WITH RECURSIVE tree(id) AS (SELECT ? UNION SELECT runs.id FROM runs, tree ON parent = tree.id)
     SELECT number, id, holder FROM runs WHERE id IN tree
 """
-_DAYS = """
-    SELECT CAST((started - ?1) / 86400 AS INTEGER), outcome, count(*), total(cost_cents),
-        count(*) - count(cost_cents)
-    FROM runs WHERE started >= ?1 AND +parent IS NULL
-        AND (?2 IS NULL OR agent = ?2) AND (?3 IS NULL OR user = ?3) GROUP BY 1, 2
-"""
-_READ = """
-    SELECT CAST(events AS BLOB), CAST(setups.body AS BLOB) FROM runs
-    CROSS JOIN commits ON key >= (number << 32) + ? AND key < (number + 1) << 32
-    LEFT JOIN setups ON digest = setup WHERE {} ORDER BY turn, key
-"""
 
 
-class SQLiteJournal:
+class SQLiteJournal(Queries):
+    table = "runs"
+    in_thread = "thread = $1 AND quote(user) = quote($2)"
+    whole = "CAST({} AS INTEGER)"
+    commits = """
+        SELECT CAST(events AS BLOB), CAST(setups.body AS BLOB) FROM runs
+        CROSS JOIN commits ON key >= (number << 32) + {start} AND key < (number + 1) << 32
+        LEFT JOIN setups ON digest = setup WHERE {condition} ORDER BY turn, key
+    """
+
     def __init__(self, path: str) -> None:
         self.database = Database(path)
         self._presence: Presence | None = None
@@ -113,32 +104,8 @@ class SQLiteJournal:
             self._held.pop(run_id, None)
             self._let_go.discard(run_id)
 
-    async def ask_to_cancel(self, run_id: str) -> None:
-        await self._query("UPDATE runs SET cancel = 1 WHERE id = ?", run_id)
-
     async def asked_to_cancel(self, run_id: str) -> bool:
         return bool(await self._query("SELECT 1 FROM runs WHERE id = ? AND cancel", run_id))
-
-    async def read(self, run_id: str, start: int = 0) -> list[Event]:
-        return codec.decode(await self._query(_READ.format("id = ?"), start, run_id))
-
-    async def read_earlier(self, started: Started) -> list[Event]:
-        return codec.decode(await self._query(_READ.format(_EARLIER), 0, *listing.earlier(started)))
-
-    async def count_earlier(self, started: Started) -> int:
-        sql = f"SELECT count(*) FROM runs WHERE {_EARLIER}"
-        return sum(count for (count,) in await self._query(sql, *listing.earlier(started)))
-
-    async def end_of_thread(self, user: str | None, thread: str) -> list[RunRecord]:
-        rows = await self._query(_END_OF_THREAD, thread, user, thread, user)
-        return list(map(_record, rows))
-
-    async def runs(self, **filters: Unpack[Filters]) -> list[RunRecord]:
-        sql, values = listing.select("runs", filters)
-        return list(map(_record, await self._query(sql, *values)))
-
-    async def days(self, since: float, agent: str | None, user: str | None) -> list[Day]:
-        return [Day(*row) for row in await self._query(_DAYS, since, agent, user)]
 
     async def delete(self, run_ids: Sequence[str]) -> None:
         def remove(db: sqlite3.Connection) -> None:
@@ -178,8 +145,6 @@ class SQLiteJournal:
     async def _query(self, sql: str, *values: object) -> list[Any]:
         if not self.database.exists:  # looking creates nothing
             return []
-        return await self.database.run(lambda db: db.execute(sql, values).fetchall())
-
-
-def _record(row: Sequence[Any]) -> RunRecord:
-    return RunRecord(*row[:-1], bool(row[-1]))  # type: ignore[call-arg]
+        return await self.database.run(
+            lambda db: db.execute(sql.replace("$", "?"), values).fetchall()
+        )

@@ -133,7 +133,6 @@ class Memory:
     relevant = blocking(arelevant)
     forget = blocking(aforget)
     facts = blocking(afacts)
-    keys = blocking(akeys)
     users = blocking(ausers)
     has_users = blocking(ahas_users)
     close = blocking(aclose)

@@ -1,6 +1,5 @@
 """Facts in PostgreSQL, where pgvector searches the vectors."""
 
-import os
 from typing import Any
 
 from plainloop.journal.server import Server, check_url, start
@@ -21,7 +20,13 @@ SCHEMA = """
 """
 _LOCK = "SELECT pg_advisory_xact_lock(hashtext('plainloop_facts'), hashtext($1))"
 
-_servers: dict[tuple[int, str], Server] = {}  # by process too: a forked child must not use ours
+
+class _FactServer(Server):
+    async def set_up(self, db: Any) -> None:
+        if not await db.fetchval("SELECT to_regclass('plainloop_fact_changes')"):
+            async with db.transaction():
+                await db.execute(_LOCK, "")
+                await db.execute(SCHEMA)
 
 
 class PostgresStore(SQLStore):
@@ -32,8 +37,7 @@ class PostgresStore(SQLStore):
 
     @property
     def _server(self) -> Server:
-        key = os.getpid(), self._url
-        return _servers.get(key) or _servers.setdefault(key, Server(self._url, _set_up))
+        return _FactServer.at(self._url)
 
     async def read(self, sql: str, *values: object) -> list[Any]:
         return await start(self._server.fetch(sql, *values))
@@ -61,13 +65,6 @@ class PostgresStore(SQLStore):
 
     async def aclose(self) -> None:
         await start(self._server.close())
-
-
-async def _set_up(db: Any) -> None:
-    if not await db.fetchval("SELECT to_regclass('plainloop_fact_changes')"):
-        async with db.transaction():
-            await db.execute(_LOCK, "")
-            await db.execute(SCHEMA)
 
 
 def _floats(vector: bytes) -> list[float]:
