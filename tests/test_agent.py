@@ -208,6 +208,7 @@ def test_a_typed_answer_is_corrected_a_bounded_number_of_times():
         (lambda: Agent(tools=["search"]), "not a tool"),
         (lambda: Agent(tools=ask), "must be a list"),
         (lambda: Agent().replace(max_steps=1), "build a new Agent"),
+        (lambda: Agent().replace(modle="local"), "takes model, .*for modle"),
         (lambda: Agent(max_step=3), "max_steps"),
         (lambda: Agent(max_cost_cents=-1), "zero or more"),
         (lambda: Agent(ScriptedModel([])).run("  "), "goal is empty"),

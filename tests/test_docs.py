@@ -1,12 +1,20 @@
 """The manual is true: its code runs, its quotations are exact, and its links lead somewhere."""
 
+import ast
 import json
 import re
+import shlex
+import shutil
 import tomllib
 from pathlib import Path
 
 import pytest
 from provider import call
+from starlette.testclient import TestClient
+
+from plainloop import Model
+from plainloop.cli import main
+from plainloop.models.providers import PROVIDERS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
@@ -31,17 +39,59 @@ def clerk(request):
     return [*steps, "All done."][sum(m["role"] == "tool" for m in request["messages"])]
 
 
-@pytest.mark.parametrize("page", ["README.md", "README.zh-CN.md", "docs/tutorial.md"])
-def test_the_code_runs(page, provider, monkeypatch, capsys):
+@pytest.fixture
+def stand_in(provider, monkeypatch):
+    """The manual's models keep their names, quirks and prices, and answer from loopback."""
     provider.say(clerk)
-    monkeypatch.setattr("plainloop.agent.Model", lambda name: provider.model())
+    for name in ("deepseek", "qwen"):
+        monkeypatch.setitem(PROVIDERS, name, PROVIDERS[name]._replace(base_url=provider.url))
+    hosted = {"local": "deepseek:deepseek-chat"}
+    monkeypatch.setattr("plainloop.agent.Model", lambda name: Model(hosted.get(name, name)))
     monkeypatch.setenv("PLAINLOOP_TOKEN", "a-token-that-is-long-enough")
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("plainloop")]
+
+
+@pytest.mark.parametrize("page", ["README.md", "README.zh-CN.md", "docs/tutorial.md"])
+def test_the_code_runs(page, stand_in, capsys):
     scope = {}
     for block in blocks(page):
         exec(block, scope)
     printed = capsys.readouterr().out
     assert 'send_refund(order_id="ORD-9911", amount=149)' in printed
     assert "All done." in printed
+
+
+def test_the_tutorials_commands_run(stand_in, monkeypatch):
+    def belongs_in_app(node):
+        names = [target.id for target in getattr(node, "targets", ())]
+        is_definition = isinstance(node, ast.ImportFrom | ast.FunctionDef)
+        return is_definition or names in (["ORDERS"], ["memory"], ["agent"])
+
+    def visit(app, listener):
+        with TestClient(app) as client:
+            pages.append(client.get("/inbox?token=a-token-that-is-long-enough").text)
+
+    page, pages = "docs/tutorial.md", []
+    kept = filter(belongs_in_app, ast.parse("".join(blocks(page))).body)
+    Path("app.py").write_text("\n".join(map(ast.unparse, kept)), "utf-8")
+    Path("app.cases.yaml").write_text("".join(blocks(page, "yaml")), "utf-8")
+    monkeypatch.setattr("plainloop.web.server.serve", visit)
+    free_port = {"serve": ["--port", "0"]}
+    statuses = {words[0]: main(words + free_port.get(words[0], [])) for words in commands(page)}
+    assert statuses == {"eval": 0, "check": 0, "run": 3, "serve": 0}  # nobody is at the terminal
+    assert "send_refund" in pages[0]
+
+
+@pytest.mark.parametrize("page", ["README.md", "README.zh-CN.md"])
+def test_the_readmes_command_runs(page, stand_in, monkeypatch, capsys):
+    shutil.copytree(ROOT / "examples", "examples")
+    monkeypatch.setenv("PLAINLOOP_MODEL", "qwen:qwen-plus")
+    assert list(map(main, commands(page))) == [0]
+    assert capsys.readouterr().out == "All done.\n"
 
 
 @pytest.mark.parametrize("page", ["README.md", "README.zh-CN.md"])

@@ -3,9 +3,11 @@ from pathlib import Path
 
 import pytest
 
-from plainloop import SetupError
+from plainloop import Agent, SetupError
+from plainloop.cli import main
 from plainloop.evals import evaluate
 from plainloop.evals.files import read_cases
+from plainloop.testing import ScriptedModel
 
 CASE = {
     "goal": "退款 A",
@@ -85,3 +87,12 @@ def test_a_mistake_is_refused_before_any_request(shop, provider, name, text, pro
     with pytest.raises(SetupError, match=problem):
         evaluate(shop.agent(), name)
     assert not provider.requests
+
+
+@pytest.mark.parametrize("before", ["", "- goal: First\r\n", '[{"goal": "First"}]'])
+def test_an_exported_case_joins_a_yaml_file(before, tmp_path):
+    goal = 'no: #退款 "007" \u2028 \x85 \ufffe 😀\n- 1e5'
+    run = Agent(ScriptedModel("OK")).run(goal)
+    (tmp_path / "c.yaml").write_bytes(before.encode())
+    assert main(["export", "--cases", run.id, "--to", "c.yaml"]) == 0
+    assert [case.goal for case in read_cases("c.yaml")] == ["First"] * bool(before) + [goal]

@@ -6,7 +6,9 @@ import pytest
 from provider import Say, call, error
 
 from plainloop import Agent, Memory, SetupError, tool
+from plainloop.cli import main
 from plainloop.events import Recalled, Remembered
+from plainloop.testing import ScriptedModel
 
 MEETING = "用户每周二下午开会"
 
@@ -102,3 +104,26 @@ def test_anything_with_remember_and_recall_will_do(provider):
     for goal in ("I like tea.", "What do I like?", "Sure?"):
         agent.run(goal, thread="t")
     assert str(provider.requests[4]).count("Likes tea.") == 1
+
+
+def test_a_copy_with_another_memory_leaves_the_first_alone():
+    real, scratch = Memory(":memory:"), Memory(":memory:")
+    learnt = '{"facts": [{"text": "Likes tea.", "key": "drink"}]}'
+    agent = Agent(ScriptedModel(["OK", "OK", learnt]), memory=real)
+    for memory in (None, scratch):
+        assert agent.replace(memory=memory).run("I like tea.").answer == "OK"
+    assert (real.facts(), [fact.text for fact in scratch.facts()]) == ([], ["Likes tea."])
+
+
+def test_the_store_on_the_command_line_takes_the_default_memory_along(tmp_path):
+    (tmp_path / "tea_app.py").write_text(
+        "from plainloop import Agent, Memory\n"
+        "from plainloop.testing import ScriptedModel\n"
+        """model = ScriptedModel(["OK", '{"facts": [{"text": "Likes tea."}]}'])\n"""
+        "agent = Agent(model, memory=Memory())\n"
+    )
+    whose = ["--user", "lin", "--store", "other.db"]
+    assert main(["run", "tea_app.py", "I like tea.", *whose]) == 0
+    assert (Memory().users(), Memory("other.db").users()) == ([], ["lin"])
+    assert main(["delete", *whose]) == 0
+    assert Memory("other.db").users() == []

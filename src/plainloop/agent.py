@@ -34,8 +34,11 @@ from plainloop.tools import signature
 from plainloop.tools.tool import Context, Tool, ToolSource, tool
 
 T = TypeVar("T")
+AnAgent = TypeVar("AnAgent", bound="Agent")
 Tools = Iterable[Callable[..., Any] | ToolSource]
 PerRun = Callable[[Context], Awaitable[T] | T]
+
+_REPLACEABLE = ("model", "name", "store", "memory", "deps", "guard", "on_event", "approve_writes")
 
 
 class RunOptions(Limits, total=False):
@@ -92,17 +95,8 @@ class Agent:
         self.deps, self.guard, self.on_event = deps, guard, on_event
         self.parallel, self.approve_writes = parallel, approve_writes
         self.limits, self.budget = budget, with_limits(Budget(), budget)
-        self.memory, self.effects = memory, Effects()
-        self._extensions: list[Extension] = [Planning()] if plan else []
-        if memory is not None:
-            self._extensions.append(Remembering(memory))
-
-        # What does not vary by run is built now, so that a mistake in it shows at once.
-        listed = [] if callable(self.tools) else self.tools
-        fixed = [each for each in listed if isinstance(each, Tool)]
-        kit = self._kit("" if callable(instructions) else instructions, fixed)
-        varies = callable(instructions) or callable(tools) or len(fixed) < len(listed)
-        self.fixed_kit = None if varies else kit
+        self.plan, self.memory, self.effects = plan, memory, Effects()
+        self._equip()
 
     async def arun(self, goal: Content, **options: Unpack[RunOptions]) -> Result:
         """Work on a goal until it is done, needs a person, or reaches a limit.
@@ -231,16 +225,17 @@ class Agent:
         return None if self.model is self._default_model else self.model
 
     def replace(self, **parts: Any) -> Self:
-        """A copy with another `model`, `store`, `guard` or `on_event`, as a test may want."""
-        fixed = {"instructions", "tools", "output", "plan", "parallel", *Limits.__annotations__}
-        if baked := fixed & parts.keys():
-            raise SetupError(f"replace() cannot change {baked.pop()}: build a new Agent.")
-        changed = copy.copy(self)
+        """A copy with another `model`, `store`, `memory` or `guard`, as a test may want."""
+        if others := parts.keys() - _REPLACEABLE:
+            known = ", ".join(_REPLACEABLE)
+            raise SetupError(f"replace() takes {known}; for {others.pop()}, build a new Agent.")
         if "store" in parts:
             parts["journal"] = open_journal(parts.pop("store"))
         if isinstance(parts.get("model"), str):
             parts["model"] = Model(parts["model"])
-        vars(changed).update(parts)
+        changed = altered(self, **parts)
+        if "memory" in parts:
+            changed._equip()
         return changed
 
     def as_tool(self) -> Tool:
@@ -263,6 +258,17 @@ class Agent:
             tools += [each] if isinstance(each, Tool) else await each.list_tools()
         return self._kit(instructions, tools)
 
+    def _equip(self) -> None:
+        """What does not vary by run is built at once, so that a mistake in it shows at once."""
+        self._extensions: list[Extension] = [Planning()] if self.plan else []
+        if self.memory is not None:
+            self._extensions.append(Remembering(self.memory))
+        listed = [] if callable(self.tools) else self.tools
+        fixed = [each for each in listed if isinstance(each, Tool)]
+        kit = self._kit("" if callable(self.instructions) else self.instructions, fixed)
+        varies = callable(self.instructions) or callable(self.tools) or len(fixed) < len(listed)
+        self.fixed_kit = None if varies else kit
+
     def _kit(self, instructions: str | Instructions, tools: list[Tool]) -> Kit:
         return Kit(
             instructions, tools, self.output, parallel=self.parallel, extensions=self._extensions
@@ -283,6 +289,13 @@ class Agent:
 
     def _result(self, state: State) -> Result:
         return Result(state, self.output if state.started.agent == self.name else None)
+
+
+def altered(agent: AnAgent, **attributes: Any) -> AnAgent:
+    """A copy with other attributes, such as `effects`. Nothing is checked or built again."""
+    changed = copy.copy(agent)
+    vars(changed).update(attributes)
+    return changed
 
 
 def _takes_a_context(fn: Callable[..., Any]) -> bool:

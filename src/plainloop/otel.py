@@ -1,11 +1,11 @@
 """OpenTelemetry spans in the GenAI conventions, made by one more reader of the events."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from plainloop import events
-from plainloop.agent import Agent
+from plainloop.agent import Agent, AnAgent
 from plainloop.errors import missing_extra
 from plainloop.events import Event
 from plainloop.messages import Call, Json
@@ -18,7 +18,6 @@ try:
 except ModuleNotFoundError as error:
     raise missing_extra("otel", "OpenTelemetry") from error
 
-AnAgent = TypeVar("AnAgent", bound=Agent)
 
 _STANDARD_NAMES = {
     "azure": "azure.ai.openai",

@@ -9,7 +9,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from typing import Any
 
-from plainloop.agent import Agent
+from plainloop.agent import Agent, altered
 from plainloop.effects import Effects
 from plainloop.errors import RunBusy, SetupError, StoreError, UnknownRun
 from plainloop.events import Ended
@@ -50,7 +50,7 @@ class _Effects(Effects):
 class Worker:
     def __init__(self, agents: Sequence[Agent], concurrency: int) -> None:
         self._effects = _Effects()
-        self.agents = {agent.name: agent.replace(effects=self._effects) for agent in agents}
+        self.agents = {agent.name: altered(agent, effects=self._effects) for agent in agents}
         self.concurrency = concurrency
         self.running: dict[str, asyncio.Task[RunRecord | None]] = {}
         self.leaving = asyncio.Event()

@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
@@ -23,7 +24,8 @@ _APP = re.compile(
 
 def load(app: str | None, store: str | None = None, model: str | None = None) -> Agent:
     """The app's agent, with the command line's store and model in place of its own."""
-    agent = _find(app) if app else Agent()
+    with _default_store(store):
+        agent = _find(app) if app else Agent()
     if store:
         agent.journal = open_journal(store)
     if model:
@@ -36,12 +38,26 @@ def load_all(app: str, store: str | None) -> list[Agent]:
     parts = _APP.fullmatch(app)
     if not parts or parts["name"] or parts["attribute"]:
         return [load(app, store)]
-    values = vars(_import(parts["file"], None)).values()
+    with _default_store(store):
+        values = vars(_import(parts["file"], None)).values()
     agents = list(dict.fromkeys(value for value in values if isinstance(value, Agent)))
     if store:
         for agent in agents:
             agent.journal = open_journal(store)
     return agents or [load(app)]  # which says that there is none
+
+
+@contextlib.contextmanager
+def _default_store(store: str | None) -> Iterator[None]:
+    """So that the app's `Memory()` goes with its runs, where `plainloop delete` looks for it."""
+    if not store:
+        yield
+        return
+    before, os.environ["PLAINLOOP_STORE"] = os.environ.get("PLAINLOOP_STORE", ""), store
+    try:
+        yield
+    finally:
+        os.environ["PLAINLOOP_STORE"] = before  # a URL's password is not for the tools' programs
 
 
 def _find(app: str) -> Agent:

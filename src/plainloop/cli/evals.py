@@ -54,7 +54,7 @@ def add_commands(commands: Commands) -> None:
     add = add_command(commands, export).add_argument
     add("runs", metavar="RUN", nargs="+")
     add("--cases", action="store_true", help="as eval cases, not as recordings to replay")
-    add("--to", metavar="FILE", help="a JSON Lines file to add to (default: standard output)")
+    add("--to", metavar="FILE", help="a file to add to (default: standard output)")
 
 
 def replay(args: argparse.Namespace) -> int:
@@ -75,11 +75,11 @@ def replay(args: argparse.Namespace) -> int:
 
 
 def export(args: argparse.Namespace) -> int:
-    """Write runs as JSON Lines that can be committed: recordings to replay, or eval cases."""
+    """Write runs in a form that can be committed: recordings to replay, or eval cases."""
     from plainloop.evals import cases, files, recordings
 
-    if args.to and Path(args.to).suffix.lower() in (".yaml", ".yml"):
-        raise SetupError(f"Runs are exported as JSON Lines: give {args.to} the ending .jsonl.")
+    if (as_yaml := args.to and files.is_yaml(args.to)) and not args.cases:
+        raise SetupError(f"Recordings are JSON Lines: give {args.to} the ending .jsonl.")
     with Agent(store=args.store) as agent:
 
         async def line(run_id: str) -> str:
@@ -89,6 +89,8 @@ def export(args: argparse.Namespace) -> int:
             return recordings.as_line(await recordings.recording_of(agent.journal, run_id))
 
         lines = [block_on(line(run_id)) for run_id in args.runs]
+    if as_yaml:
+        lines = [files.as_yaml(lines)]
     if args.to:
         # Written whole, since the file may be UTF-16, as PowerShell's > makes it.
         before = files.read_text(args.to).rstrip() if os.path.exists(args.to) else ""

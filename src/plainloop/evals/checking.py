@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from plainloop.agent import Agent
+from plainloop.agent import Agent, altered
 from plainloop.background import blocking
 from plainloop.budget import Limits
 from plainloop.effects import Effects
@@ -133,7 +133,7 @@ async def _probe(
 ) -> Any:
     """The state of a scripted run with these tools, and the agent's guard and deps."""
     options = {"name": agent.name, "guard": agent.guard, "deps": agent.deps, "store": ":memory:"}
-    probe = Agent(model, tools=tools, **options | limits).replace(effects=_NoTools())
+    probe = altered(Agent(model, tools=tools, **options | limits), effects=_NoTools())
     return await starting.start(probe, sample.goal, None, user=sample.user)
 
 

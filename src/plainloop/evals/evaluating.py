@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from plainloop.agent import Agent
+from plainloop.agent import Agent, altered
 from plainloop.background import blocking
 from plainloop.context import Instructions
 from plainloop.errors import SetupError
@@ -200,7 +200,7 @@ class _Evaluation:
         work = {"goal": case.goal, "calls": head("\n".join(trace), 2000), "answer": answer}
         question = f"Rubric: {case.rubric}\n\n{msgspec.json.encode(work).decode()}"
         paying = Paying(self.purse)
-        verdict = await self.judge.replace(effects=paying).arun(question)
+        verdict = await altered(self.judge, effects=paying).arun(question)
         if verdict.outcome != "done":
             ended = verdict.as_event()
             why = f"The judge gave no verdict ({ended.reason}). {ended.detail}"

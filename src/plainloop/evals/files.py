@@ -23,6 +23,7 @@ Cases = File | Iterable[Json]
 
 MAX_VALUES = 1_000_000  # in one case, with its YAML aliases written out
 _LISTS = ("calls", "never_calls", "answer_contains", "facts", "expected")
+_NOT_IN_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 _PLAINER = {  # than msgspec's words
     "matching regex|length >= 1": "it is empty; fill it in",
     "^outcome Invalid enum": "write one of done, pending and escalated",
@@ -55,6 +56,16 @@ def check_writable(file: File, source: File) -> None:
     write_text(file, "", "a")
     if not existed:
         os.remove(file)
+
+
+def is_yaml(file: File) -> bool:
+    return Path(file).suffix.lower() in (".yaml", ".yml")
+
+
+def as_yaml(json_lines: list[str]) -> str:
+    """A document of its own, so that it can follow any other."""
+    listed = "\n".join(f"- {line}" for line in json_lines)
+    return "---\n" + _NOT_IN_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", listed)
 
 
 def read_cases(cases: Cases, tools: Collection[str] = ()) -> list[Case | RecallCase]:
@@ -91,7 +102,7 @@ def _entries(cases: Cases) -> Iterator[tuple[int, Any, Any]]:
         yield from ((number, case, None) for number, case in enumerate(cases, 1))
         return
     text, suffix = read_text(cases), Path(cases).suffix.lower()
-    if suffix in (".yaml", ".yml") or (suffix == ".json" and text.lstrip().startswith("[")):
+    if is_yaml(cases) or (suffix == ".json" and text.lstrip().startswith("[")):
         yield from _yaml_entries(cases, text)
         return
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):

@@ -11,7 +11,7 @@ from typing import Any
 
 import pydantic
 
-from plainloop.agent import Agent
+from plainloop.agent import Agent, altered
 from plainloop.errors import PlainloopError, SetupError
 from plainloop.kit import Kit
 from plainloop.redaction import describe
@@ -56,14 +56,14 @@ def sandboxed(
         return made
 
     guard = agent.guard and wrap_guard(agent.guard)
-    return agent.replace(kit=kit, guard=guard, on_event=None, memory=None, **parts)
+    return altered(agent, kit=kit, guard=guard, on_event=None, memory=None, **parts)
 
 
 def _without_memory(agent: Agent) -> Agent:
     """For the check before a run, which would ask each member's memory about its users."""
     if kit := copy.copy(agent.fixed_kit):
         kit.members = list(map(_without_memory, kit.members))
-    return agent.replace(memory=None, fixed_kit=kit)
+    return altered(agent, memory=None, fixed_kit=kit)
 
 
 def forgetful_memory(recall: Callable[[], Awaitable[Iterable[object]]]) -> object:

@@ -82,7 +82,7 @@ async def _check(
 
 async def _check_user(agent: "Agent", user: str | None) -> None:
     if user is None and hasattr(agent.memory, "ahas_users") and await agent.memory.ahas_users():
-        raise SetupError("This memory holds named users, so say whose run it is with user=.")
+        raise SetupError("This memory holds named users, so say whose run it is: user=, or --user.")
 
 
 async def _deps(agent: "Agent", user: str | None) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from plainloop.agent import Agent
+from plainloop.agent import Agent, altered
 from plainloop.errors import RunBusy, StoreError
 from plainloop.events import Ended, Event, TextDelta
 from plainloop.feed import Feed, one_by_one
@@ -53,7 +53,7 @@ class Live:
 
 class Runner:
     def __init__(self, agent: Agent, max_runs: int, *, workers: bool, sweeps: bool) -> None:
-        self.agent = agent.replace(effects=copy.copy(agent.effects))
+        self.agent = altered(agent, effects=copy.copy(agent.effects))
         self.agent.effects.leaving = True  # only a shutdown ever cancels our tasks
         self.max_runs, self.workers, self.sweeps = max_runs, workers, sweeps
         self._live: dict[str, Live] = {}
