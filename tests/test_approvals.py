@@ -225,3 +225,17 @@ def test_an_interrupted_read_that_is_now_a_gated_write_is_asked_about(provider):
     result = Agent(provider.model(), tools=[tool(sync, read_only=True)]).run("Go", max_seconds=1)
     gated = Agent(provider.model(), tools=[tool(sync, requires_approval=True)])
     assert gated.resume(result.id, max_seconds=30).pending[0].kind == "approval"
+
+
+def test_editing_what_a_run_hands_out_changes_nothing_that_runs(shop, provider):
+    def mask(event):
+        for each in getattr(event, "calls", ()):
+            each.arguments["order_id"] = "***"
+
+    provider.say(call("refund", order_id="A", amount=149), "Done.")
+    agent = shop.agent(refund={"requires_approval": True}, on_event=mask)
+    paused = agent.run("Refund A", thread="t")
+    assert paused.pending[0].arguments.pop("order_id") == "A"
+    agent.resume(paused.id, approve=paused.pending).actions[0].arguments.clear()
+    assert shop.refunds == [("A", 149)]
+    assert agent.result(paused.id).actions[0].arguments == {"order_id": "A", "amount": 149}

@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import json
 import os
+import queue
 import socketserver
 import ssl
 import subprocess
@@ -146,3 +147,25 @@ def test_tls_is_verified(server, tmp_path, trusted, status):
     ran = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
     assert (ran.returncode, server.connections) == (status, int(trusted)), ran.stderr
     assert ("certificate verify failed" in ran.stderr) is not trusted
+
+
+def test_a_header_replaces_ours_in_any_letter_case(server):
+    mine = {"authorization": "Token mine", "USER-AGENT": "mine"}
+    with agent_for(server, response(), api_key="sk-not-this-one", extra_headers=mine) as agent:
+        agent.run("Hi")
+    lines = server.heads[0].splitlines()
+    sent = [line for line in lines if line.lower().startswith(("authorization", "user-agent"))]
+    assert sorted(sent) == ["USER-AGENT: mine", "authorization: Token mine"]
+
+
+def test_a_request_that_has_timed_out_is_not_sent_to_its_end(server):
+    gave_up, received = threading.Event(), queue.Queue()
+
+    def read_late(handler):
+        gave_up.wait()
+        received.put(len(handler.rfile.read()))
+
+    with agent_for(server, read_late, timeout=0.5) as agent:
+        assert agent.run("x" * 30_000_000, max_tokens=10**9).reason == "model_error"
+        gave_up.set()
+        assert received.get(timeout=60) < 30_000_000

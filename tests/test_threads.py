@@ -1,8 +1,10 @@
 """Conversations: threads, a caller's own history, and runs that are cut short."""
 
 import asyncio
+import gc
 import shutil
 import threading
+import weakref
 
 import pytest
 from provider import call
@@ -214,3 +216,13 @@ def test_two_copies_of_a_store_go_their_own_ways(shop, provider):
         agent.run("Never mind", thread="t")
         assert f'\\"{order}\\"' in (sent := provider.bodies[-1].decode())
         assert f'\\"{other}\\"' not in sent
+
+
+def test_a_model_that_is_built_for_each_turn_does_not_stay_with_the_thread(provider):
+    provider.say(lambda _: "OK")
+    wires = []
+    for _ in range(4):
+        Agent(model := provider.model()).run("Hello", thread="t")
+        wires.append(weakref.ref(model._wire))
+    gc.collect()
+    assert [wire() is None for wire in wires] == [True, True, True, False]

@@ -15,20 +15,23 @@ T = TypeVar("T")
 
 _loops: dict[str, asyncio.AbstractEventLoop] = {}  # by the name of the thread
 _tasks: set[asyncio.Task[None]] = set()  # a loop does not keep them alive
+_here = threading.local()
 _lock = threading.Lock()
 _exiting = threading.Event()
 
 
 def loop_named(name: str) -> asyncio.AbstractEventLoop:
     def serve(loop: asyncio.AbstractEventLoop) -> None:
+        _here.name = name
         while True:  # asyncio lets these two out of a task, but others still need the loop
             with contextlib.suppress(SystemExit, KeyboardInterrupt):
                 loop.run_forever()
 
     with _lock:
         if name not in _loops:
-            _loops[name] = asyncio.new_event_loop()
-            threading.Thread(target=serve, args=[_loops[name]], name=name, daemon=True).start()
+            loop = asyncio.new_event_loop()
+            threading.Thread(target=serve, args=[loop], name=name, daemon=True).start()
+            _loops[name] = loop
         return _loops[name]
 
 
@@ -59,8 +62,7 @@ class Errand(Generic[T]):
 def block_on(work: Awaitable[T]) -> T:
     """Wait for async work from blocking code, even inside a running event loop."""
     # Code on such a loop's own thread, such as a guard, would wait there for itself.
-    here = threading.current_thread().name
-    errand = Errand(work, f"{here}-inner" if here in _loops else "plainloop-loop")
+    errand = Errand(work, getattr(_here, "name", "plainloop") + "-loop")
     try:
         # In short waits, because on Windows a long one does not see Ctrl-C.
         while not errand.outcome.done():

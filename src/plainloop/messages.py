@@ -1,6 +1,7 @@
 """What a prompt and a reply are made of, in no provider's format."""
 
 import base64
+import copy
 import mimetypes
 from os import PathLike
 from pathlib import Path
@@ -64,6 +65,10 @@ class Call(Value, frozen=True):
     # A model hands over argument text here, as it came. The runtime moves what it can parse
     # to `arguments`, so in the journal this is set only on a call that must not run.
     unparsed: str | None = None
+
+    def copy(self) -> Self:
+        """For a user's code, so that whatever it does to the arguments cannot change what runs."""
+        return self.replace(arguments=copy.deepcopy(self.arguments))
 
 
 class Reasoning(Value, frozen=True):

@@ -84,13 +84,13 @@ class Result:
 
     @cached_property
     def pending(self) -> list[Pending]:
-        return [
-            Pending(
-                prefix + asked.id, p.call.name, p.call.arguments, asked.kind, asked.why, self.id
-            )
-            for prefix, _, p in self._state.walk(open_only=True)
-            if (asked := p.waiting)
-        ]
+        found = []
+        for prefix, _, progress in self._state.walk(open_only=True):
+            if asked := progress.waiting:
+                name, arguments = progress.call.name, progress.call.copy().arguments
+                question = prefix + asked.id
+                found.append(Pending(question, name, arguments, asked.kind, asked.why, self.id))
+        return found
 
     @cached_property
     def summary(self) -> str:
@@ -147,6 +147,6 @@ class Result:
 
 
 def _action(progress: Progress) -> Action:
-    finished = progress.finished
+    call, finished = progress.call.copy(), progress.finished
     assert finished
-    return Action(progress.call.name, progress.call.arguments, finished.value, finished.ok)
+    return Action(call.name, call.arguments, finished.value, finished.ok)

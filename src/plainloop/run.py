@@ -1,6 +1,7 @@
 """A run in progress: its state, its parts, and the way from an event to the journal."""
 
 import asyncio
+import copy
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -14,12 +15,15 @@ from plainloop.effects import Effects
 from plainloop.errors import ModelError, SetupError, Stop
 from plainloop.events import (
     Asked,
+    Decided,
     Ended,
     Event,
     ModelChosen,
     Question,
     Queued,
+    Replied,
     Resumed,
+    Routed,
     Started,
     TextDelta,
 )
@@ -151,6 +155,10 @@ class Run:
             self.parts.feed.put(TextDelta(text, run_id=self.context.run_id))
 
     async def _announce(self, event: Event) -> None:
+        if isinstance(event, (Replied, Routed)) and event.calls:
+            event = event.replace(calls=tuple(map(Call.copy, event.calls)))
+        elif isinstance(event, (Decided, Started)):
+            event = copy.deepcopy(event)
         # A stream ends with an Ended that carries the result, and holds no other.
         if self.parts.feed and not isinstance(event, Ended):
             self.parts.feed.put(event)

@@ -32,7 +32,11 @@ class Address:
 
     def __init__(self, url: URL, headers: dict[str, str], timeout: float) -> None:
         self._url, self._timeout = url, timeout
-        self._headers = {"Content-Type": "application/json", "User-Agent": "plainloop"} | headers
+        given = {"Content-Type": "application/json", "User-Agent": "plainloop"} | headers
+        # Of two that differ only in letter case, the last stands.
+        self._headers = dict(
+            {name.lower(): (name, value) for name, value in given.items()}.values()
+        )
         self._proxy = proxy = proxy_for(url)
         self._shown = f"{url.origin()}{f' through the proxy {proxy.origin()}' if proxy else ''}"
         self._request: aiohttp.ClientRequest | None = None
@@ -85,6 +89,8 @@ class Address:
             if reusable:
                 connection.release()  # it is kept only if the response was read to its end
             else:
+                if protocol.transport:
+                    protocol.transport.abort()  # closing alone would send the rest of the body
                 connection.close()
 
 

@@ -108,9 +108,11 @@ class Wire(ABC):
         """The fields that may differ from one step to the next."""
 
     def encode(self, request: Request, stream: bool) -> bytes:
-        body, done = request.cache.pop(self, None) or (self.opening(request), 0)
+        wire, body, done = request.cache.pop(Wire, (None, None, 0))
+        if wire is not self:
+            body, done = self.opening(request), 0
         self.extend(body[self.history], request, done)
-        request.cache[self] = body, len(request.messages)
+        request.cache[Wire] = self, body, len(request.messages)
         return msgspec.json.encode(body | self.closing(request, stream))
 
     async def complete(self, request: Request, on_text: OnText | None) -> Reply:
@@ -131,7 +133,7 @@ class Wire(ABC):
 
     def forget_reasoning(self, request: Request) -> None:
         """Send the messages so far without their state, from now on."""
-        request.cache.pop(self, None)
+        request.cache.pop(Wire, None)
         bare = [message.replace(reasoning=None) for message in request.messages]
         self.encode(request.replace(messages=bare), stream=False)
 
