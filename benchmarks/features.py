@@ -8,6 +8,7 @@ starts, without the model's. The journal is on disk.
 
 import argparse
 import contextlib
+import functools
 import multiprocessing
 import os
 import socket
@@ -38,18 +39,25 @@ def mean_cpu(work, model_server):
 
 
 def measure(feature, size, doors, model_server):
+    """The cost through each door, and that of each of the job's other commands."""
+
+    def shown(work):
+        cost = mean_cpu(work, model_server) * 1e3
+        return f"{cost:,.0f}" if cost > 9.95 else f"{cost:.1f}"
+
+    def command(line):
+        words = line.format(run=job.agent.runs(limit=1)[0].id).split()
+        subprocess.run([*PLAINLOOP, *words], check=True, capture_output=True)
+
     os.environ.update(FEATURE=feature, SIZE=str(size))
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        job = jobs.FEATURES[feature][1](size)
+        job, costs = jobs.FEATURES[feature][1](size), {}
         with job.agent:
             job.fill()
-            for door in doors:
-                if not takes(door, job):
-                    yield "-"
-                    continue
+            for door in (door for door in doors if takes(door, job)):
                 with DOORS[door](job.agent, APP) as go:
-                    cost = mean_cpu(lambda: go(job.goal, **job.options), model_server) * 1e3
-                yield f"{cost:,.0f}" if cost > 9.95 else f"{cost:.1f}"
+                    costs[door] = shown(functools.partial(go, job.goal, **job.options))
+            return costs | {line: shown(functools.partial(command, line)) for line in job.commands}
 
 
 def main():
@@ -60,18 +68,16 @@ def main():
     listener = socket.create_server(("127.0.0.1", 0))
     os.environ["MODEL_URL"] = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
     (server := multiprocessing.Process(target=serve, args=[listener], daemon=True)).start()
-    print(
-        f"| CPU ms a run | sizes | {' | '.join(args.doors)} |\n|---{'|--:' * len(args.doors)}|--:|"
-    )
+    print(f"| how many | of what | {' | '.join(args.doors)} |\n|--:|---|{'--:|' * len(args.doors)}")
+    commands = ["", "| how many | of what | command | |", "|--:|---|---|--:|"]
     for feature, (size, _) in jobs.FEATURES.items():
         if any(word in feature for word in args.words or [""]):
-            small, large = (
-                list(measure(feature, n, args.doors, server.pid)) for n in (size, size * 10)
-            )
-            cells = [f"{size:,} / {size * 10:,}", *map("{} / {}".format, small, large)]
-            print(f"| {feature} | {' | '.join(cells)} |", flush=True)
-    cost = mean_cpu(lambda: subprocess.check_output([*PLAINLOOP, "--help"]), server.pid)
-    print(f"\n`plainloop --help` takes {cost * 1e3:.0f} ms.")
+            small, large = (measure(feature, n, args.doors, server.pid) for n in (size, size * 10))
+            cells = {name: f"{small[name]} / {large[name]}" for name in small}
+            start = f"| {size:,} / {size * 10:,} | {feature} |"
+            print(start, *(f"{cells.pop(door, '-')} |" for door in args.doors), flush=True)
+            commands += [f"{start} `{line}` | {cell} |" for line, cell in cells.items()]
+    print(*commands, sep="\n")
 
 
 if __name__ == "__main__":

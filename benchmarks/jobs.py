@@ -21,6 +21,7 @@ class Job(NamedTuple):
     goal: str
     options: dict = {}  # noqa: RUF012
     fill: Callable[[], object] = lambda: None  # what is in the store beforehand
+    commands: tuple[str, ...] = ()  # others to time on that store
 
 
 @tool(read_only=True)
@@ -82,7 +83,8 @@ def full_store(runs):
             for number in range(runs):
                 filler.run(f"Where is order {number}?", user=f"user-{number % 1000}")
 
-    return Job(agent(read), goal("read", 9), fill=fill)
+    commands = "--help", "runs", "runs --outcome running", "show {run}", "delete {run}"
+    return Job(agent(read), goal("read", 9), {}, fill, commands)
 
 
 def full_memory(facts):
@@ -97,7 +99,8 @@ def full_memory(facts):
     def fill():
         memory.remember([words(12) for _ in range(facts)], user="u")
 
-    return Job(agent(read, memory=memory), f"{words(8)} {goal()}", {"user": "u"}, fill)
+    commands = "memory add {run} --user u", "memory search w99 --user u"
+    return Job(agent(read, memory=memory), f"{words(8)} {goal()}", {"user": "u"}, fill, commands)
 
 
 def flow(make_work):
@@ -132,10 +135,10 @@ FEATURES = {
         for wire, name in FORMATS.items()
     },
     "MB in one result": (1, large_result),
-    "tools, for 10 steps": (20, many_tools),
+    "tools": (20, many_tools),
     "earlier turns, 8k window": (100, long_thread(8000)),
     "earlier turns, 1M window": (100, long_thread(10**6)),
-    "stored runs, for 10 steps": (10_000, full_store),
+    "runs in the store": (10_000, full_store),
     "facts in memory": (10_000, full_memory),
 }
 

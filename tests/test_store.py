@@ -1,4 +1,7 @@
+import asyncio
+import itertools
 import os
+import re
 import sqlite3
 import subprocess
 from contextlib import closing
@@ -7,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from plainloop import Agent, SetupError, StoreError, UnknownRun
+from plainloop import Agent, Context, SetupError, StoreError, UnknownRun, tool
 from plainloop.testing import ScriptedModel
+from plainloop.testing import call as scripted_call
 
 
 def chatty(**options):
@@ -92,3 +96,26 @@ def test_the_setup_is_stored_once():
         for _ in range(5):
             agent.run("Go")
     assert sum(content.count(b"particular role") for content in files().values()) == 1
+
+
+def test_runs_go_on_while_others_are_deleted(tmp_path):
+    @tool(read_only=True)
+    async def look(step: int, context: Context):
+        await asyncio.sleep(0)
+        return f"<{context.user}>" * (20 + hash((step, int(context.user))) % 150)
+
+    def reply(request):
+        step = len(request.messages) // 2
+        return scripted_call("look", step=step) if step < 5 else "Done."
+
+    async def work():
+        model = ScriptedModel(itertools.repeat(reply))
+        async with Agent(model, tools=[look], store="s.db") as agent:
+            await asyncio.gather(*(agent.arun("Go", user=str(n), thread="a") for n in range(200)))
+            later = [agent.arun("Go", user=str(n)) for n in range(200, 220)]
+            deleted, *results = await asyncio.gather(agent.adelete(thread="a"), *later)
+            assert (deleted, {result.answer for result in results}) == (200, {"Done."})
+
+    asyncio.run(work())
+    found = set(map(int, re.findall(rb"<(\d+)><\1>", (tmp_path / "s.db").read_bytes())))
+    assert found == set(range(200, 220))

@@ -157,8 +157,7 @@ def test_a_killed_workers_runs_are_taken_over_as_after_any_crash(fleet):
 
 
 def test_a_crashed_run_that_was_not_submitted_is_left_and_does_not_block_its_thread(fleet):
-    script = "import sys, app; from plainloop.journal import open_journal\n"
-    script += "app.agent.replace(journal=open_journal(sys.argv[1])).run('die now', thread='t')"
+    script = "import sys, app; app.agent.replace(store=sys.argv[1]).run('die now', thread='t')"
     subprocess.run([sys.executable, "-c", script, fleet.store])
     [crashed] = fleet.agent.runs(outcome="running")
     fleet.start()

@@ -182,13 +182,10 @@ class Agent:
         if None in filters.values() or not filters.keys() - {"limit"}:
             raise SetupError("Say which runs to delete, with id=, user= or older_than=, not None.")
         records = await self.journal.runs(**filters)
-        if parent := next((record.parent for record in records if record.parent), None):
-            raise SetupError(f"A sub-agent's run goes with its parent's: delete {parent} instead.")
-        run_ids = [record.id for record in records]
-        await self.journal.delete(run_ids)
+        await lifecycle.delete(self.journal, records)
         if filters.keys() == {"user"} and hasattr(self.memory, "forget"):
             await call_either(self.memory.forget, user=filters["user"])
-        return len(run_ids)
+        return len(records)
 
     async def aclose(self) -> None:
         """Release connections. The agent opens them again if it is used."""

@@ -11,6 +11,7 @@ from plainloop.cli.options import Commands, add_command
 from plainloop.cli.terminal import out, out_either, out_json
 from plainloop.errors import SetupError
 from plainloop.events import Asked, Event, Replied
+from plainloop.runs import lifecycle
 from plainloop.runs.loading import unknown_run
 from plainloop.text import one_line
 from plainloop.trace import lines_for, requests_of
@@ -115,8 +116,12 @@ def delete(args: argparse.Namespace) -> int:
         for run_id in args.runs:
             if not agent.runs(id=run_id):
                 raise unknown_run(run_id)
-        count = sum(agent.delete(id=run_id, **filters) for run_id in args.runs)
-        count = count if args.runs else agent.delete(**filters)
+        if args.runs:  # all at once, since each deletion rewrites the file
+            named = [r for each in set(args.runs) for r in agent.runs(id=each, **filters)]
+            block_on(lifecycle.delete(agent.journal, named))
+            count = len(named)
+        else:
+            count = agent.delete(**filters)
     out_either(args.json, {"deleted": count}, f"Deleted {count} run{'s' * (count != 1)}.")
     return 0
 

@@ -15,6 +15,7 @@ from typing import TypeVar
 from plainloop.errors import StoreError
 from plainloop.journal import locks
 from plainloop.journal.schema import MIGRATIONS
+from plainloop.threads import in_thread
 
 T = TypeVar("T")
 
@@ -73,14 +74,23 @@ class Database:
             ) from error
 
     async def scrub(self) -> None:
-        """Leave no trace of deleted rows, in free space or in the write-ahead log."""
+        """Leave no trace of deleted rows, in free space or in the write-ahead log.
+
+        SQLite's secure_delete misses the copies of rows that have moved, so the file is rewritten.
+        That is slow, and has a thread and a connection of its own so that the event loop goes on.
+        """
 
         def empty_the_log(db: sqlite3.Connection) -> None:
             if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
                 raise BlockingIOError
 
-        await self.run(lambda db: db.execute("VACUUM"))
-        await self.run(empty_the_log)
+        async def rewrite() -> None:
+            with contextlib.closing(Database(str(self.file))) as own:
+                await own.run(lambda db: db.execute("VACUUM").close())
+                await own.run(empty_the_log)
+
+        if self.file:
+            await in_thread(lambda: asyncio.run(rewrite()))
 
     def close(self) -> None:
         with self._lock:

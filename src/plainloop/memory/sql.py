@@ -124,7 +124,7 @@ class SQLiteStore(SQLStore):
             return 0
         count = await super().remove(owner, fact_id)
         if count or fact_id is None:
-            await in_thread(lambda: asyncio.run(self.database.scrub()))
+            await self.database.scrub()
         return count
 
     async def aclose(self) -> None:

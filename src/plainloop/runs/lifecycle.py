@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from plainloop import budget, gate, summary
 from plainloop.errors import RunBusy, SetupError, Stop, StoreError
 from plainloop.events import Ended, Queued, Resumed
+from plainloop.journal import Journal, RunRecord
 from plainloop.loop import loop
 from plainloop.run import Parts, Run
 from plainloop.runs import recent
@@ -68,6 +69,12 @@ async def cancel(parts: Parts, run_id: str) -> State:
                     await end_from_outside(state, parts, CANCELLED)
                 return state
     raise RunBusy(f"The process that has run {run_id} does not respond: stop that process.")
+
+
+async def delete(journal: Journal, records: list[RunRecord]) -> None:
+    if parent := next((record.parent for record in records if record.parent), None):
+        raise SetupError(f"A sub-agent's run goes with its parent's: delete {parent} instead.")
+    await journal.delete([record.id for record in records])
 
 
 async def drive(run: Run, think: Callable[[Run], Awaitable[None]]) -> Stop | None:
