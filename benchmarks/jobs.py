@@ -47,6 +47,11 @@ def steps(called="read", **options):
     return lambda count: Job(agent(read, write, **options), goal(called, count - 1))
 
 
+def prompted(count):
+    made = Agent(model(tool_mode="prompted"), tools=[read], **UNLIMITED)
+    return Job(made, goal("read", count - 1))
+
+
 def pieces(name, kind):
     sized = (lambda n: goal("write", 1, n)) if kind == "arguments" else lambda n: goal(answer=n)
     return lambda count: Job(agent(write, name=name), sized(count * 8))
@@ -56,6 +61,13 @@ def many_tools(count):
     schema = {"type": "object", "properties": {"id": {"type": "string", "description": "An id."}}}
     others = [Tool(f"tool{n}", "Does one thing. " * 10, schema, write) for n in range(count)]
     return Job(agent(read, *others), goal("read", 9))
+
+
+def tools_by_user(count):
+    def tools(context):
+        return [read, *(tool(write, name=f"tool{n}") for n in range(count))]
+
+    return Job(Agent(model(), tools=tools), goal("read", 9))
 
 
 def large_result(megabytes):
@@ -122,6 +134,7 @@ def branches(count):
 FEATURES = {
     **{f"steps, {wire}": (20, steps(name=name)) for wire, name in FORMATS.items()},
     "steps, a long run": (200, steps()),
+    "steps, tools in the prompt": (20, prompted),
     "steps that write": (20, steps("write")),
     "steps with a guard and a watcher": (20, steps(guard=lambda e, _: e, on_event=lambda _: None)),
     "steps that wait for approval": (20, steps("write", approve_writes=True)),
@@ -136,6 +149,7 @@ FEATURES = {
     },
     "MB in one result": (1, large_result),
     "tools": (20, many_tools),
+    "tools, given by a function": (20, tools_by_user),
     "earlier turns, 8k window": (100, long_thread(8000)),
     "earlier turns, 1M window": (100, long_thread(10**6)),
     "runs in the store": (10_000, full_store),

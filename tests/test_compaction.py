@@ -113,3 +113,21 @@ def test_a_short_prompt_that_is_refused_is_sent_once_more_with_a_lower_cap(provi
     agent = Agent(provider.model())
     assert (agent.run("Go").answer, agent.run("Go").reason) == ("Done.", "context")
     assert [request["max_tokens"] for request in provider.requests] == [8192, 2048] * 2
+
+
+def test_a_persons_correction_outlasts_the_result_that_it_came_with(provider):
+    @tool(requires_approval=True)
+    def refund(amount: int) -> str:
+        return "receipt " * 300
+
+    @tool(read_only=True)
+    def read(page: int) -> str:
+        return f"{page} " + "word " * 500
+
+    provider.say(call("refund", amount=149), *(call("read", page=n) for n in range(5)), "Done.")
+    agent = Agent(provider.model(context_window=4000), tools=[refund, read])
+    paused = agent.run("Refund")
+    assert agent.resume(paused.id, approve={paused.pending[0]: {"amount": 50}}).answer == "Done."
+    shown = provider.results()[0]
+    assert shown.startswith("[A person changed the call to refund(amount=50)]")
+    assert "receipt" not in shown

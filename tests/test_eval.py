@@ -192,10 +192,10 @@ def test_concurrent_cases_share_one_ceiling(ceiling):
 @pytest.mark.parametrize(("price", "at_once"), [((1, 4), 8), ((3, 15), 7), ((15, 75), 1)])
 def test_no_more_runs_begin_than_the_money_covers(price, at_once):
     """Or else they would wait for it, and the wait would count as their latency and their time."""
-    under_way = []
+    reservations = []
 
     def guard(event, context):
-        under_way.append(1 if isinstance(event, Goal) else -1)
+        reservations.append(1 if isinstance(event, Goal) else -1)
 
     class Slow(ScriptedModel):
         async def complete(self, request, on_text):
@@ -203,7 +203,7 @@ def test_no_more_runs_begin_than_the_money_covers(price, at_once):
             return await super().complete(request, on_text)
 
     assert evaluate(Agent(Slow(["Ok"] * 9, price=price), guard=guard), [{"goal": "Hi"}] * 9).passed
-    assert max(itertools.accumulate(under_way)) == at_once
+    assert max(itertools.accumulate(reservations)) == at_once
 
 
 def test_numbers_in_a_file_mean_what_they_spell(shop, provider):

@@ -223,3 +223,11 @@ def test_a_call_between_the_halves_of_an_answer_loses_neither(shop, provider, go
 def test_call_markup_after_some_words_is_neither_run_nor_the_answer(shop, provider, go):
     provider.say('I will.\n<tool_call>{"name":"refund","arguments":{}}</tool_call>', GOOD, "Done.")
     assert (go(shop.agent()).answer, shop.refunds) == ("Done.", [("A", 149)])
+
+
+def test_a_fallback_gets_its_own_retries_and_no_more(shop, provider):
+    down = error(500, "Down", {"Retry-After": "0"})
+    provider.say(down, down, call("lookup", order_id="A"), lambda _: down)
+    model = provider.model(retries=1, fallback=provider.model("spare", retries=1))
+    assert shop.agent(model=model).run("Look up A").reason == "model_error"
+    assert [request["model"] for request in provider.requests] == ["test"] * 2 + ["spare"] * 3

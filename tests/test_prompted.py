@@ -76,6 +76,16 @@ def test_the_prompt_only_grows():
     assert all(later.startswith(earlier) for earlier, later in pairwise(prompts))
 
 
+def test_going_on_from_the_last_prompt_gives_what_a_fresh_start_would():
+    cache, kept = {}, []
+    for steps in (1, 2, 2, 3, 4):
+        plain = rewrite(asked(steps, cache=cache))
+        assert plain.replace(cache={}) == rewrite(asked(steps))
+        kept.append(plain.cache)
+    # What a client has encoded is void only where the last turn has grown.
+    assert [a is b for a, b in pairwise(kept)] == [True, True, False, True]
+
+
 def test_earlier_calls_are_shown_as_they_are_to_be_written():
     call = Call("lookup", {"id": "</tool_call> 订单"}, "1")
     messages = [Message("user", "Go."), Message("assistant", calls=(call,))]

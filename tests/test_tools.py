@@ -13,7 +13,7 @@ import pytest
 from provider import call
 from pydantic import BaseModel, Field
 
-from plainloop import Agent, Context, SetupError, Tool, Transient, tool
+from plainloop import Agent, Call, Context, Model, SetupError, Tool, Transient, tool
 from plainloop.events import CallFinished
 from plainloop.testing import ScriptedModel
 from plainloop.testing import call as ask
@@ -334,3 +334,25 @@ def test_each_attempt_gets_the_arguments_as_they_were_approved():
 
     use(tool(pay, retries=1), bill={"amount": 100})
     assert seen == [110, 110]
+
+
+def test_a_models_key_is_hidden_for_as_long_as_the_model_lives():
+    def blurt():
+        raise ValueError("sk-of-one-user")
+
+    def said():
+        model = ScriptedModel([Call("blurt"), "OK"])
+        return Agent(model, tools=[blurt]).run("Go").actions[0].result
+
+    first, second = (Model("deepseek:x", api_key=" sk-of-one-user\n") for _ in range(2))
+    del first
+    assert said().endswith("[key]")
+    del second
+    assert said().endswith("sk-of-one-user")
+
+
+def test_types_that_differ_only_in_order_keep_their_own_schemas():
+    def either(value: int | str, other: str | int): ...
+
+    kinds = [p["anyOf"][0]["type"] for p in tool(either).schema["properties"].values()]
+    assert kinds == ["integer", "string"]

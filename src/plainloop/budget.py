@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypedDict
 
-from plainloop import context
+from plainloop import compaction, context
 from plainloop.errors import SetupError, Stop
 from plainloop.events import Aside, Budget, Requested
 from plainloop.messages import ModelInfo, Rate, Usage
@@ -15,6 +15,7 @@ from plainloop.text import measure, measure_message
 if TYPE_CHECKING:
     from plainloop.run import Run
 
+CENT_DIVISOR = 1e4  # dollars per million tokens, over this, is cents per token
 MIN_OUTPUT = 16  # a reply with less room than this is not worth its input
 
 
@@ -60,10 +61,10 @@ def out_of_time(budget: Budget) -> Stop:
     return Stop(f"It used all of its {budget.max_seconds:g} seconds.", "time")
 
 
-class UnderWay(set["Run"]):
+class Reservations(set["Run"]):
     """The runs that pay from one budget and have a request under way, and so a reservation."""
 
-    _settled: asyncio.Event | None = None
+    _released: asyncio.Event | None = None
 
     async def fit(self, wanted: Requested, cut: Callable[[Requested], Requested]) -> Requested:
         """Most of a reservation comes back, so a request waits for that rather than be cut."""
@@ -75,14 +76,14 @@ class UnderWay(set["Run"]):
             except Stop:
                 if not self:
                     raise
-            self._settled = self._settled or asyncio.Event()
-            await self._settled.wait()
+            self._released = self._released or asyncio.Event()
+            await self._released.wait()
 
-    def settle(self, run: "Run") -> None:
+    def release(self, run: "Run") -> None:
         self.remove(run)
-        if self._settled:
-            self._settled.set()
-            self._settled = None
+        if self._released:
+            self._released.set()
+            self._released = None
 
 
 async def reserve(run: "Run", aside: Aside | None) -> Requested:
@@ -98,7 +99,7 @@ async def reserve(run: "Run", aside: Aside | None) -> Requested:
                 raise
         return intent
 
-    return await run.under_way.fit(plan_request(run.state, aside), cut)
+    return await run.reservations.fit(plan_request(run.state, aside), cut)
 
 
 def plan_request(state: State, aside: Aside | None) -> Requested:
@@ -113,9 +114,9 @@ def plan_request(state: State, aside: Aside | None) -> Requested:
         ]
         tokens, bound, counted = sum(s.tokens for s in sizes), sum(s.bound for s in sizes) + 100, 0
     # A refusal as too long may be about the room that was asked for the output.
-    output = (
-        model.max_output // 4 if state.overflows and model.max_output > 4000 else model.max_output
-    )
+    output = model.max_output
+    if state.overflows and output > compaction.LARGE_OUTPUT:
+        output //= 4
     if window := conversation.window:
         # Some servers refuse a request whose input and cap together pass the window.
         likely = (tokens + (tokens - counted) // 2) * conversation.scale + model.overhead
@@ -140,8 +141,8 @@ def afford(request: Requested, model: ModelInfo, budget: Budget, spent: Spent) -
 
     # The worst case: all of the input is written to the cache, at the highest tier in reach.
     rate = _tier(model, request.max_input)
-    input_cents = request.max_input * max(rate.input, rate.cache_write or 0) / 1e4
-    left, per_token = budget.max_cost_cents - spent.cents - input_cents, rate.output / 1e4
+    input_cents = request.max_input * max(rate.input, rate.cache_write or 0) / CENT_DIVISOR
+    left, per_token = budget.max_cost_cents - spent.cents - input_cents, rate.output / CENT_DIVISOR
     if left < least * per_token:
         limit = f"{budget.max_cost_cents:g} cents"
         raise Stop(f"Another request could pass the limit of {limit}.", "cost")
@@ -160,7 +161,7 @@ def cost_cents(model: ModelInfo, usage: Usage) -> float | None:
         + read * (rate.input if rate.cache_read is None else rate.cache_read)
         + written * (rate.input if rate.cache_write is None else rate.cache_write)
         + usage.output_tokens * rate.output
-    ) / 1e4
+    ) / CENT_DIVISOR
 
 
 def _tier(model: ModelInfo, input_tokens: int) -> Rate:

@@ -1,4 +1,4 @@
-"""Keeping the prompt inside the window: drop old results, and if need be summarise old turns.
+"""Keeping the prompt inside the window: stub out old results, and if need be summarise old turns.
 
 Each compaction starts a new prefix and so empties the provider's cache. It is therefore put off
 until the window is nearly full, and then goes deep.
@@ -13,6 +13,7 @@ from plainloop.text import head
 
 MAX_OVERFLOWS = 5
 MAX_RESULT_TOKENS = 8000
+LARGE_OUTPUT = 4000  # after a refusal as too long, a cap on the output above this is quartered
 SUMMARISE = (
     "Below is the earlier part of an assistant's work. Write the notes that it needs in order to "
     "go on: what the user wants and has said, facts found (with exact ids, names and amounts), "
@@ -27,10 +28,11 @@ def result_limit(conversation: Conversation) -> int:
     return min(MAX_RESULT_TOKENS, window // 4) if window else MAX_RESULT_TOKENS
 
 
-def too_long(state: State) -> bool:
+def is_due(state: State) -> bool:
+    """The prompt is too long, or was refused as too long, or a summary waits to be used."""
     refused = state.failure is not None and state.failure.kind == "overflow"
     conversation = state.conversation
-    return refused or state.aside is not None or conversation.tokens > _limit(conversation)
+    return refused or state.aside_reply is not None or conversation.tokens > _limit(conversation)
 
 
 def make_room(state: State) -> Compacted | Aside:
@@ -38,31 +40,36 @@ def make_room(state: State) -> Compacted | Aside:
     conversation = state.conversation
     entries = [entry for entry in conversation.entries if not conversation.is_pinned(entry)]
     fixed = conversation.tokens - _tokens(entries)
-    room = int(min(_limit(conversation), conversation.tokens)) - fixed
+    longest = min(_limit(conversation), conversation.tokens)
+    room = int(longest) - fixed
     if state.overflows:  # our estimate was wrong, and we do not know by how much
         room //= 2
     if fixed > _limit(conversation) or state.overflows > MAX_OVERFLOWS:
         raise _does_not_fit(state, fixed)
 
-    cut = _start_of_recent(conversation, room // 5)
+    kept_whole, most_for_recent, most_for_old = room // 5, room * 2 // 3, max(room // 5, 200)
+    cut = _start_of_recent(conversation, kept_whole)
     recent = [entry for entry in entries if entry.position >= cut]
-    event = Compacted(cut, _result_share(recent, room * 2 // 3))
+    event = Compacted(cut, _result_share(recent, most_for_recent))
     old = [e for e in conversation.compacted(event) if e.position < cut]
     old = [entry for entry in old if not conversation.is_pinned(entry)]
-    if _tokens(old) > max(room // 5, 200):
-        length = min(max(room // 12, 50), 2000)
-        budget = int(min(_limit(conversation), conversation.tokens) * 0.75) >> state.overflows
-        aside = Aside("summary", SUMMARISE.format(words=length * 2 // 3), 0, cut, budget)
-        if state.aside is None:
+    if _tokens(old) > most_for_old:
+        summary_tokens = min(max(room // 12, 50), 2000)
+        read_tokens = int(longest * 0.75) // 2**state.overflows
+        words = summary_tokens * 2 // 3
+        aside = Aside("summary", SUMMARISE.format(words=words), 0, cut, read_tokens)
+        if state.aside_reply is None:
             return aside
         # If the model gave no summary, the barest record of its calls is better than none.
-        summary = state.aside.strip()
-        summary = summary or context.transcript(conversation, aside.replace(max_tokens=length))
-        event = event.replace(summarise_before=cut, summary=head(summary, length * 3 // 2))
+        barest = aside.replace(max_tokens=summary_tokens)
+        summary = state.aside_reply.strip() or context.transcript(conversation, barest)
+        event = event.replace(summarise_before=cut, summary=head(summary, summary_tokens * 3 // 2))
 
     smaller = _tokens(conversation.compacted(event)) < _tokens(conversation.entries)
     # A first refusal may be about the room asked for the output, which the next request lowers.
-    output_capped = state.overflows == 1 and conversation.model.max_output > max(fixed, 4000)
+    output_capped = state.overflows == 1 and conversation.model.max_output > max(
+        fixed, LARGE_OUTPUT
+    )
     if not (smaller or output_capped):
         raise _does_not_fit(state, conversation.tokens)
     return event

@@ -90,7 +90,11 @@ def transcript(conversation: Conversation, aside: Aside) -> str:
 
 
 def _line(conversation: Conversation, message: Message) -> tuple[str, bool]:
-    text = conversation.results[message.call_id] if message.role == "tool" else message.text
+    text = message.text
+    if message.role == "tool":
+        text = (
+            conversation.prefaces.get(message.call_id, "") + conversation.results[message.call_id]
+        )
     calls = "".join(f" {spell_call(call.name, call.arguments)}" for call in message.calls)
     return f"{message.role}: {text[:100_000]}{calls}", message.source == "summary"
 

@@ -33,6 +33,7 @@ class Conversation:
         self.entries: list[Entry] = []
         self.messages: list[Message] = []  # the same, as a request takes them
         self.results: dict[str, str] = {}  # whole, by call id
+        self.prefaces: dict[str, str] = {}  # by call id: what stays, however a result is shortened
         self.position = 0  # of the next message
         self.turn = 0
         self.characters = 0  # about how much it has ever held, for whoever keeps it in memory
@@ -61,8 +62,10 @@ class Conversation:
         self.tokens += size.tokens
         self.bound += size.bound
 
-    def keep_result(self, call_id: str, text: str) -> None:
+    def keep_result(self, call_id: str, text: str, preface: str = "") -> None:
         self.results[call_id] = text
+        if preface:
+            self.prefaces[call_id] = preface
         self.characters += len(text)
 
     def remind(self, facts: list[str]) -> None:
@@ -76,7 +79,7 @@ class Conversation:
             self.add(Message("user", MEMORY_HEADING + listed, "memory"))
             self.add(goal.message)
 
-    def counted(self, usage: Usage) -> None:
+    def calibrate(self, usage: Usage) -> None:
         """Take the provider's count of the prompt as it stands."""
         self.scale = min(max(usage.input_tokens / self.tokens, 1), 4)
         self.bound, self.counted_tokens = usage.total_tokens, self.tokens
@@ -131,6 +134,7 @@ class Conversation:
         if message.role != "tool" or tokens is None or entry.size.tokens <= tokens:
             return entry
         text = shorten(self.results[message.call_id], tokens, message.call_id)
+        text = self.prefaces.get(message.call_id, "") + text
         shrunk = _with_message(entry, message.replace(text=text, media=()))
         return min(entry, shrunk, key=lambda candidate: candidate.size.tokens)
 

@@ -4,7 +4,16 @@
     ( Requested  Replied  ( [Asked  Decided]  CallStarted  CallFinished )* )*
     Ended  [ Resumed ... Ended ]*
 
-An intent (Requested, CallStarted) is stored before its effect, and the outcome after it.
+An intent (Requested, CallStarted) is stored before its effect, and the outcome after it. Calls
+that only read may overlap. The words that the code uses:
+
+    step       one answered request, other than an aside
+    aside      a request for a summary, or for facts to remember
+    gate       what runs, refuses or holds back each call
+    guard      the user's function, which may rewrite an event or stop the run
+    in doubt   said of a write that began and may or may not have taken effect
+    signature  a hash of a write's name and validated arguments
+    thread     runs that share one conversation
 """
 
 from functools import cached_property
@@ -30,11 +39,14 @@ if TYPE_CHECKING:
     from plainloop.result import Result
 
 Outcome = Literal["done", "pending", "escalated"]
+# At a flow's node, a model may fill in the arguments, the work is done, and a model may choose.
 Stage = Literal["fill", "do", "choose"]
-# A call that ran is ok or failed. "runtime" is the result of one of the runtime's own tools.
+# A call that ran is ok or failed. One that the gate kept from running is refused.
 Status = Literal["ok", "failed", "refused", "unknown", "already_done", "runtime"]
 Question = Literal["approval", "in_doubt"]
-Effect = Literal["read", "repeatable", "write", "managed"]  # managed: one of the runtime's own
+# A repeatable tool changes something, but is safe to run twice. Sub-agents and the runtime's own
+# tools are managed: they go on from the journal.
+Effect = Literal["read", "repeatable", "write", "managed"]
 
 
 # What events are made of.
@@ -54,7 +66,7 @@ class Setup(Value, frozen=True, dict=True):
     instructions: dict[str, str]  # by source, such as "role"
     tools: tuple[ToolSpec, ...] = ()
     output_schema: Json | None = None
-    parallel: bool = True
+    parallel: bool = True  # whether one reply may hold several calls
 
     @cached_property
     def json(self) -> bytes:
@@ -106,15 +118,15 @@ class Started(Event, frozen=True):
     history: tuple[Message, ...] = ()
     thread: str | None = None
     parent: str | None = None  # the run that this one works for
-    # What a run inherits from its thread or its parent. Turns before `since` need not be read.
-    turn: int = 0
-    since: int = 0
-    position: int = 0
+    # What a run inherits from its thread or its parent.
+    turn: int = 0  # its number in its thread
+    since: int = 0  # the number of the earliest run that its conversation still draws on
+    position: int = 0  # how many messages the thread has had
     untrusted: bool = False  # outsiders' text is in the conversation
     unsettled: tuple[str, ...] = ()  # signatures of writes that it may not repeat unasked
     last_model: ModelInfo | None = None  # with what was learnt of its window and its counts
     window: int | None = None
-    scale: float = 1.0
+    scale: float = 1.0  # the provider's count of tokens, over our estimate
 
 
 class Configured(Event, frozen=True):
@@ -176,7 +188,7 @@ class Asked(Event, frozen=True):
     call_id: str
     kind: Question
     why: str
-    definition: str  # a digest of the tool as it was when the question was put
+    definition: str  # a hash of the tool as it was when the question was put
 
 
 class Decided(Event, frozen=True):
@@ -191,7 +203,7 @@ class CallStarted(Event, frozen=True):
     call_id: str
     name: str
     effect: Effect
-    signature: str = ""  # of a write: a digest of its name and its validated arguments
+    signature: str = ""  # of a write
     child: str | None = None  # of a sub-agent: the id of its run
 
 
@@ -233,7 +245,7 @@ class CallFinished(Event, frozen=True):
 
 
 class Noted(Event, frozen=True):
-    """The runtime tells the model something."""
+    """The runtime tells the model something. "refused" is by the provider; "unfinished", a plan."""
 
     why: Literal["empty", "cut_off", "refused", "invalid", "unfinished", "repeating", "answer_only"]
     text: str

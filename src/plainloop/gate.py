@@ -36,7 +36,7 @@ async def admit(run: Run) -> list[Job]:
     for progress in list(run.state.open_calls.values()):
         tool = run.kit.tools.get(progress.call.name)
         if allowed and not (allowed[0].tool.read_only and tool and tool.read_only):
-            break
+            break  # a write runs alone
         if progress.waiting or (progress.child and progress.child.waits()):
             blocked = True
         elif isinstance(verdict := await _judge(run, progress, tool), _Ask):
@@ -67,6 +67,7 @@ async def _judge(run: Run, progress: Progress, tool: Tool | None) -> Job | _Ask 
     elif started and started.effect == job.tool.effect:
         why = None  # it had passed the gate before the run was interrupted
     elif _is_done_already(run, job):
+        # The first time, the model is told so. If it asks on a later step, a person decides.
         if state.writes.told_done_step in (None, state.spent.steps):
             return job.result(ALREADY_DONE, "already_done")
         why = REPEATED
@@ -103,19 +104,33 @@ def _is_done_already(run: Run, job: Job) -> bool:
     state, latest = run.state, run.state.writes.latest
     if job.tool.effect != "write" or state.spent.steps <= state.writes.latest_step:
         return False
-    if job.signature not in latest or job.signature == latest[-1]:
-        return job.signature in latest
-    asked_for = set()
-    for progress in state.turn_calls:
-        with contextlib.suppress(KeyError, ValueError):
-            asked_for.add(Job(progress, run.kit.tools[progress.call.name]).signature)
-    return asked_for.issuperset(latest)
+    if job.signature not in latest:
+        return False
+    if job.signature == latest[-1]:
+        return True
+    # An earlier one is a repeat only if all of that turn's writes are asked for again.
+    return _asked_for(run).issuperset(latest)
+
+
+def _asked_for(run: Run) -> set[str]:
+    """The signatures of the latest reply's calls, worked out once for all of them."""
+    step, signatures = run.asked_for
+    if step != run.state.spent.steps:
+        signatures = set()
+        for progress in run.state.turn_calls:
+            with contextlib.suppress(KeyError, ValueError):
+                signatures.add(Job(progress, run.kit.tools[progress.call.name]).signature)
+        run.asked_for = run.state.spent.steps, signatures
+    return signatures
 
 
 async def _needs_approval(run: Run, job: Job) -> str | None:
     tool, writes = job.tool, run.state.writes
     if tool.effect in ("write", "repeatable"):
-        if job.signature in writes.unsettled or job.signature in writes.delegated:
+        known = [writes.unsettled, writes.delegated]
+        for leader in run.above:
+            known += leader.state.writes.unsettled, leader.state.writes.made
+        if any(job.signature in signatures for signatures in known):
             return "The same call was made before, and may already have taken effect."
         if run.state.conversation.untrusted:
             return "The conversation holds text from outsiders, which may have steered the model."

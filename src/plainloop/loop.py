@@ -15,7 +15,7 @@ from plainloop.events import Aside, Compacted, Noted, Outcome, RequestFailed
 from plainloop.run import Run
 from plainloop.tools.execute import execute
 
-MAX_CORRECTIONS = 3
+MAX_REJECTIONS = 3
 MAX_RETRY_WAIT = 120
 
 NUDGE = Noted(
@@ -38,7 +38,7 @@ async def loop(run: Run, think: Callable[[Run], Awaitable[None]]) -> Outcome:
             if not objection:
                 return "done"
             run.record(objection)
-            if state.corrections > MAX_CORRECTIONS or objection.why == "refused":
+            if state.rejections > MAX_REJECTIONS or objection.why == "refused":
                 raise Stop(f"The model gave no usable answer. {objection.text}", "model_error")
 
         budget.check_time(state.budget, run.seconds)
@@ -64,7 +64,7 @@ async def loop(run: Run, think: Callable[[Run], Awaitable[None]]) -> Outcome:
 async def ask_model(run: Run) -> None:
     """Take one turn, unless the prompt has first to be made to fit the window."""
     await run.choose_model()
-    if not compaction.too_long(run.state):
+    if not compaction.is_due(run.state):
         await request(run)
     elif isinstance(remedy := compaction.make_room(run.state), Compacted):
         run.record(remedy)
@@ -76,7 +76,7 @@ async def request(run: Run, aside: Aside | None = None) -> None:
     """Make one request. Its worst case is checked against the budget and recorded beforehand."""
     intent = await budget.reserve(run, aside)  # steps, tokens and money
     run.record(intent)
-    run.under_way.add(run)
+    run.reservations.add(run)
     try:
         await run.commit()
         start = time.perf_counter()
@@ -87,7 +87,7 @@ async def request(run: Run, aside: Aside | None = None) -> None:
         failure = error
         run.record(RequestFailed(str(error), error.kind, error.billed, error.window))
     finally:
-        run.under_way.settle(run)
+        run.reservations.release(run)
     await _recover(run, failure)
 
 
@@ -95,9 +95,7 @@ async def _recover(run: Run, error: ModelError) -> None:
     """Wait for a retry, or move to the fallback model, or stop."""
     if error.kind == "overflow":
         return  # the next round compacts
-    state = run.state
-    attempts = state.failures - run.failures_before_fallback
-    wait = error.retry_after
+    state, attempts, wait = run.state, run.failures, error.retry_after
     if wait is None:
         wait = min(0.5 * 2 ** min(attempts - 1, 4), 8) * random.uniform(0.75, 1)
     in_time = wait <= min(MAX_RETRY_WAIT, state.budget.max_seconds - run.seconds)

@@ -100,11 +100,11 @@ class Remembering(Extension):
         await run.commit()
         memory, kept = run.parts.effects.memory(run, self.memory), []
         try:
-            if state.aside is None:
+            if state.aside_reply is None:
                 aside = await self._aside(run, state.goal.text)
                 await run.choose_model()
                 await request(run, aside)
-            for fact in _facts_in(state.aside):
+            for fact in _facts_in(state.aside_reply):
                 await run.commit()
                 source = {"source": state.id} if hasattr(memory, "arelevant") else {}
                 user = state.started.user

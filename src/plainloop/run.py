@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from plainloop import budget
-from plainloop.budget import UnderWay
+from plainloop.budget import Reservations
 from plainloop.effects import Effects
 from plainloop.errors import ModelError, SetupError, Stop
 from plainloop.events import (
@@ -67,8 +67,11 @@ class Run:
         self.state, self.parts = state, parts
         self.context, self.kit, self.model = parts.context, parts.kit, parts.model
         self.above: list[Run] = [parts.parent, *parts.parent.above] if parts.parent else []
-        self.under_way: UnderWay = parts.parent.under_way if parts.parent else UnderWay()
-        self.failures_before_fallback = 0
+        self.reservations: Reservations = (
+            parts.parent.reservations if parts.parent else Reservations()
+        )
+        self.asked_for = 0, set[str]()  # a step, and what the gate has worked out about it
+        self._earlier_failures = 0  # those of `state.failures` that came before a fallback
         self._epoch = time.time() - time.monotonic()  # so that a change of clock costs no budget
         self._unsaved: list[Event] = []
         self._relist = False
@@ -78,6 +81,16 @@ class Run:
     @property
     def seconds(self) -> float:
         return self.state.seconds + max(self._epoch + time.monotonic() - self.state.at, 0)
+
+    @property
+    def top(self) -> "Run":
+        """The run that the whole team works for."""
+        return self.above[-1] if self.above else self
+
+    @property
+    def failures(self) -> int:
+        """Failed requests in a row, on the model that is now in use."""
+        return self.state.failures - self._earlier_failures
 
     def record(self, event: Event) -> None:
         """Apply an event to the state. It reaches the journal with the next commit."""
@@ -113,7 +126,7 @@ class Run:
             await self.commit()
         if self.parts.feed:
             await self.parts.feed.drained()
-        if await self.parts.journal.asked_to_cancel([self, *self.above][-1].state.id):
+        if await self.parts.journal.asked_to_cancel(self.top.state.id):
             raise Stop("It was cancelled.", "cancelled")
 
     async def choose_model(self) -> None:
@@ -130,7 +143,7 @@ class Run:
     def fall_back(self) -> bool:
         fallback: ChatModel | None = getattr(self.model, "fallback", None)
         if fallback:
-            self.model, self.failures_before_fallback = fallback, self.state.failures
+            self.model, self._earlier_failures = fallback, self.state.failures
         return fallback is not None
 
     async def complete(self, request: Request, *, stream: bool) -> Reply:
@@ -138,11 +151,13 @@ class Run:
         # With a guard, text streams only once it has passed.
         live = stream and self.parts.feed and not (self.parts.guards or self.above)
         try:
-            return await self.parts.effects.complete(self, request, self._stream if live else None)
+            reply = await self.parts.effects.complete(self, request, self._stream if live else None)
         except (ModelError, Stop):
             raise
         except Exception as error:
             raise ModelError(f"The model raised {describe(error)}", billed=True) from error
+        self._earlier_failures = 0
+        return reply
 
     def stream_whole(self, text: str) -> None:
         """Stream a reply's text, unless that was done as it came, or it is a sub-agent's."""

@@ -66,6 +66,9 @@ class Spent(Value, frozen=True):
         )
 
 
+_NOTHING = Spent()
+
+
 class Progress(msgspec.Struct, eq=False):
     """How far one call has got."""
 
@@ -75,7 +78,7 @@ class Progress(msgspec.Struct, eq=False):
     started: CallStarted | None = None
     in_flight: bool = False  # an attempt began, and its outcome is not on record
     maybe_applied: bool = False  # an earlier attempt may have taken effect
-    corrected: bool = False
+    corrected: bool = False  # a person has changed its arguments
     finished: CallFinished | None = None
     child: "State | None" = None  # a sub-agent's run, which has a journal of its own
 
@@ -85,6 +88,7 @@ class Progress(msgspec.Struct, eq=False):
 
     @property
     def ran(self) -> bool:
+        """A tool's own code ran to an end. For a sub-agent, its calls are what counts."""
         return not self.child and bool(self.finished and self.finished.status in ("ok", "failed"))
 
     @property
@@ -94,6 +98,13 @@ class Progress(msgspec.Struct, eq=False):
         reads = self.started is None or self.started.effect in ("read", "managed")
         return not reads and (self.in_flight or self.maybe_applied)
 
+    @property
+    def preface(self) -> str:
+        """The model's own call stays in the conversation, so its result says what really ran."""
+        if not self.corrected:
+            return ""
+        return f"[A person changed the call to {spell_call(self.call.name, self.call.arguments)}]\n"
+
     def as_message(self) -> Message:
         call, result = self.call, self.finished
         if result is None:
@@ -102,8 +113,7 @@ class Progress(msgspec.Struct, eq=False):
         text = result.digest or result.text
         if result.max_tokens is not None:
             text = shorten(text, result.max_tokens, call.id)
-        if self.corrected:
-            text = f"[A person changed the call to {spell_call(call.name, call.arguments)}]\n{text}"
+        text = self.preface + text
         return Message("tool", text or "(empty)", "result", (), call.id, result.ok, result.media)
 
 
@@ -126,11 +136,11 @@ class State:
         self.request: Requested | None = None  # sent, and not yet answered
         self.reply: Replied | None = None  # the latest, if it made no calls and awaits judging
         self.answer = ""
-        self.aside: str | None = None  # the reply to the latest aside, until it is used
+        self.aside_reply: str | None = None  # the latest, until it is used
         self.failure: RequestFailed | None = None
         self.failures = 0  # failed requests in a row
         self.overflows = 0  # requests in a row that were refused as too long
-        self.corrections = 0  # answers in a row that were sent back
+        self.rejections = 0  # answers in a row that were sent back
 
         # Its calls.
         self.calls: dict[str, Progress] = {}  # every call of the run, in order
@@ -139,7 +149,7 @@ class State:
         self.questions: dict[str, Progress] = {}  # by the id of each Asked
         self.repeats = Repeats()
         self.writes = Writes(started.unsettled)
-        self.delegated = Spent()  # by the sub-agents that have finished
+        self.delegated = _NOTHING  # by the sub-agents that have finished
 
         # Workers, memory, plans and flows.
         self.submitted = False  # workers do this run
@@ -181,7 +191,7 @@ class State:
                 self._noted(event)
             case Compacted():
                 self.conversation.compact(event)
-                self.aside = self.failure = None
+                self.aside_reply = self.failure = None
                 if self.plan:
                     self.conversation.add(Message("user", f"Your plan:\n{self.plan}", "plan"))
             # Flows, plans and memory.
@@ -193,7 +203,7 @@ class State:
                 self.recalled = True
                 self.conversation.remind([fact.text for fact in event.facts])
             case Remembered():
-                self.remembered, self.aside = True, None
+                self.remembered, self.aside_reply = True, None
             # Beginnings and ends.
             case Started():
                 self._started(event)
@@ -221,7 +231,7 @@ class State:
         if event.last_model:
             conversation.choose(event.last_model)
             conversation.window, conversation.scale = event.window, event.scale
-        self.submitted = event.seq > 0
+        self.submitted = event.seq > 0  # a Queued came first
         for message in event.history:
             if message.role != "system":  # those are among the instructions
                 conversation.add(message)
@@ -237,19 +247,19 @@ class State:
         if event.withheld:
             return
         if request.aside:
-            self.aside = event.text
+            self.aside_reply = event.text
             return
         self.overflows = 0
         conversation = self.conversation
         if not event.estimated:
-            conversation.counted(event.usage)
+            conversation.calibrate(event.usage)
         if event.calls or event.text.strip():
             calls = tuple(map(conversation.as_sent, event.calls))
             message = Message("assistant", event.text, "model", calls, reasoning=event.reasoning)
             conversation.add(message)
         if event.calls:
             self._open(event.calls)
-            self.corrections = 0
+            self.rejections = 0
             return
         self.reply = event
         if event.text.strip():
@@ -299,7 +309,7 @@ class State:
         progress = self.open_calls.pop(event.call_id)
         progress.finished, progress.in_flight = event, False
         self.conversation.untrusted |= event.untrusted
-        self.conversation.keep_result(event.call_id, event.digest or event.text)
+        self.conversation.keep_result(event.call_id, event.digest or event.text, progress.preface)
         self.repeats.call_finished(progress.call, event)
         self.writes.call_finished(progress.started, event, self.spent.steps)
         if progress.child:
@@ -325,14 +335,14 @@ class State:
         if event.why in ("repeating", "answer_only"):
             self.repeats.warnings += 1
         else:
-            self.corrections += 1
+            self.rejections += 1
         if event.why in ("invalid", "refused", "unfinished"):
             self.answer = ""
 
     def _resumed(self, event: Resumed) -> None:
         self._close_request(billed=True)  # a crash cut it off
         if self.ended and self.ended.outcome == "escalated":
-            self.failures = self.overflows = self.corrections = 0
+            self.failures = self.overflows = self.rejections = 0
             self.repeats.forgive()
         self.budget, self.ended, self.resumed, self.queued = event.budget, None, event, False
 
@@ -355,7 +365,7 @@ class State:
 
     def total(self, *, reserved: bool = False) -> Spent:
         """What this run and its sub-agents have spent; if `reserved`, with requests under way."""
-        total = self.spent + self.delegated if self.delegated.usage.input_tokens else self.spent
+        total = self.spent if self.delegated is _NOTHING else self.spent + self.delegated
         if reserved and self.request:
             total += reservation(self.request).replace(steps=int(not self.request.aside))
         for progress in self.open_calls.values():

@@ -105,7 +105,6 @@ class Delegate(ManagedTool):
             history=history,
             parent=above.id,
             untrusted=above.conversation.untrusted,
-            unsettled=above.writes.handed_on(),
         )
         screened = await starting.screen_goal(parts, goal)
         child = starting.begin(started, screened, parts, Conversation())

@@ -38,8 +38,7 @@ class _Effects(Effects):
 
     def invoke(self, run: Run, job: Job, context: Callable[[], Context]) -> Awaitable[Any]:
         if not job.tool.read_only:
-            top = (run.above[-1] if run.above else run).state
-            self.writers[top.id] = top
+            self.writers[run.top.state.id] = run.top.state
         return super().invoke(run, job, context)
 
     def is_writing(self, run_id: str) -> bool:
@@ -122,9 +121,16 @@ class Worker:
                 if wanted and not_before[record.id] < began:
                     if not await self.room():
                         break
-                    self.begin(record.agent, record.id)
+                    self.begin(record.agent, record.id).add_done_callback(self._begin_the_next)
                     not_before[record.id] = time.monotonic() + 0.5
             await self.pause(max(POLL_SECONDS, 10 * took))
+
+    def _begin_the_next(self, done: "asyncio.Task[RunRecord | None]") -> None:
+        """So that a thread does not wait for a poll between its turns."""
+        following = None if done.cancelled() or done.exception() else done.result()
+        has_room = len(self.running) < self.concurrency and not self.leaving.is_set()
+        if following and following.agent in self.agents and has_room:
+            self.begin(following.agent, following.id).add_done_callback(self._begin_the_next)
 
     async def _do(self, agent: Agent, run_id: str) -> RunRecord | None:
         journal = agent.journal

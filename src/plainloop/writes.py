@@ -8,7 +8,7 @@ from plainloop.events import CallFinished, CallStarted
 class Writes:
     def __init__(self, inherited: Iterable[str]) -> None:
         self.made: set[str] = set()  # by this run or its sub-agents, for certain or perhaps
-        self.unsettled = set(inherited)  # perhaps made, or made by a run that this one follows
+        self.unsettled = set(inherited)  # in doubt, or made by an earlier run that did not finish
         self.delegated: set[str] = set()  # made by sub-agents, out of the model's sight
         self.latest: list[str] = []  # those of the last turn that wrote, in order
         self.latest_step = 0
@@ -32,6 +32,6 @@ class Writes:
             self.made.add(started.signature)
             self.unsettled.add(started.signature)
 
-    def handed_on(self, *, with_successes: bool = True) -> tuple[str, ...]:
-        """Those that a sub-agent, or the thread's next run, may not repeat unasked."""
+    def handed_on(self, *, with_successes: bool) -> tuple[str, ...]:
+        """Those that the thread's next run may not repeat unasked."""
         return tuple(sorted(self.unsettled | self.made if with_successes else self.unsettled))

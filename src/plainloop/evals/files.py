@@ -223,8 +223,10 @@ def _case(given: Any, tools: Collection[str]) -> Case | RecallCase:
 
 def _check_spelling(path: str, name: str, tools: Collection[str]) -> None:
     """A name that is like no tool's may be one that a model would make up, or that has gone."""
+    if name in tools:
+        return
     bare = {_bare(tool): tool for tool in tools}
-    if name not in tools and (near := difflib.get_close_matches(_bare(name), bare, 1, 0.9)):
+    if near := difflib.get_close_matches(_bare(name), bare, 1, 0.9):
         raise _at(path, f"there is no tool {name!r}; write {bare[near[0]]!r}")
 
 

@@ -18,16 +18,18 @@ def matches(listed: ListedCall, call: Call, tool: Tool | None) -> bool:
     """As the model spelt them or as the tool takes them, the listed arguments are the call's."""
     if listed.name != call.name:
         return False
-    spellings = [(listed.arguments, call.arguments)]
+    if _are_among(listed.arguments, call.arguments):
+        return True
     with contextlib.suppress(ValueError):
         if tool:
             wanted = _taken(tool, call.arguments | listed.arguments)
-            taken = _taken(tool, call.arguments)
-            spellings.append(({key: wanted.get(key, ...) for key in listed.arguments}, taken))
-    return any(
-        all(key in given and _same(value, given[key]) for key, value in wanted.items())
-        for wanted, given in spellings
-    )
+            listed_only = {key: wanted.get(key, ...) for key in listed.arguments}
+            return _are_among(listed_only, _taken(tool, call.arguments))
+    return False
+
+
+def _are_among(wanted: Json, given: Json) -> bool:
+    return all(key in given and _same(value, given[key]) for key, value in wanted.items())
 
 
 def _taken(tool: Tool, arguments: Json) -> Json:
@@ -46,12 +48,12 @@ def unmade(
     listed: Sequence[ListedCall], made: Sequence[tuple[Call, Tool | None]]
 ) -> list[ListedCall]:
     """Those left over when as many as can be are paired, each with a call of its own."""
-    fits = [[n for n, each in enumerate(made) if matches(wanted, *each)] for wanted in listed]
     owners: dict[int, int] = {}
 
     def pair(index: int, seen: set[int]) -> bool:
-        for number in sorted(fits[index], key=owners.__contains__):
-            if number not in seen:
+        """A free call is tried first, so calls that come in order are each compared once."""
+        for number in sorted(range(len(made)), key=owners.__contains__):
+            if number not in seen and matches(listed[index], *made[number]):
                 seen.add(number)
                 if number not in owners or pair(owners[number], seen):
                     owners[number] = index

@@ -21,7 +21,7 @@ class Purse:
         self.cents = 0.0  # spent
         self.dearest = 0.0  # the most that one request reserves
         self.unpriced = False
-        self.under_way, self.reserved = budget.UnderWay(), dict[Run, float]()
+        self.reservations, self.held = budget.Reservations(), dict[Run, float]()
 
     def covers(self, requests: int) -> bool:
         return self.cents + requests * self.dearest <= self.ceiling.max_cost_cents
@@ -47,10 +47,10 @@ class Paying(Effects):
     async def complete(self, run: Run, request: Request, on_text: OnText | None) -> Reply:
         purse, model = self.purse, run.state.conversation.model
         intent = await self._reserve(run)
-        purse.reserved[run] = cents = intent.max_cents or 0
+        purse.held[run] = cents = intent.max_cents or 0
         purse.dearest = max(purse.dearest, cents)
         purse.unpriced |= not model.rates
-        purse.under_way.add(run)
+        purse.reservations.add(run)
         try:
             capped = request.replace(max_output=intent.max_output)
             reply = await super().complete(run, capped, on_text)
@@ -62,19 +62,19 @@ class Paying(Effects):
             raise
         finally:
             purse.cents += cents
-            del purse.reserved[run]
-            purse.under_way.settle(run)
+            del purse.held[run]
+            purse.reservations.release(run)
 
     async def _reserve(self, run: Run) -> Requested:
         purse, wanted, model = self.purse, run.state.request, run.state.conversation.model
         assert wanted
 
         def cut(intent: Requested) -> Requested:
-            spent = Spent(cents=purse.cents + sum(purse.reserved.values()))
+            spent = Spent(cents=purse.cents + sum(purse.held.values()))
             return budget.afford(intent, model, purse.ceiling, spent)
 
         try:
-            return await purse.under_way.fit(wanted, cut)
+            return await purse.reservations.fit(wanted, cut)
         except Stop:
             self.went_short = True
             raise ModelError(EMPTY) from None  # unlike a Stop, it is on record as unbilled

@@ -1,6 +1,7 @@
 """Running one case: the model is real, and nothing that it asks for changes the world."""
 
 import copy
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -70,12 +71,14 @@ class Stage(Paying):
 
     def _listing(self, call: Call, *, use: bool = True) -> ListedCall | None:
         tool = self.tools.get(call.name)
-        fits = [n for n, each in enumerate(self._endings) if matching.matches(each, call, tool)]
-        if not fits:
-            return None
-        number = next((n for n in fits if n not in self._used), fits[-1])
-        self._used |= {number} if use else set()
-        return self._endings[number]
+        numbers = range(len(self._endings))
+        unused = (n for n in numbers if n not in self._used)
+        for number in itertools.chain(unused, sorted(self._used, reverse=True)):
+            if matching.matches(self._endings[number], call, tool):
+                if use:
+                    self._used.add(number)
+                return self._endings[number]
+        return None
 
     async def invoke(self, run: Run, job: Job, context: Callable[[], Context]) -> Any:
         listed = self._listing(job.call)

@@ -28,7 +28,7 @@ MAX_NAME = 500
 BATCH = 250
 CANDIDATES = 100  # by words, and as many by vectors
 MAX_RELEVANT = 10
-USERS_HELD = 256
+FACTS_HELD = 250_000  # in the indexes of all users together; an index counts for 100 more
 RERANK_WEIGHT = 1.5  # beside the first ranking
 
 log = logging.getLogger("plainloop.memory")
@@ -183,10 +183,11 @@ class Memory:
     async def _index(self, owner: str) -> Index:
         """The owner's index, with all that any process has stored until now."""
         with self._lock:
-            index = self._indexes.pop(owner, None)
-            index = self._indexes[owner] = Index() if index is None else index
-            if len(self._indexes) > USERS_HELD:
-                del self._indexes[next(iter(self._indexes))]
+            if (index := self._indexes.pop(owner, None)) is None:
+                index, held = Index(), sum(len(each) + 100 for each in self._indexes.values())
+                while held > FACTS_HELD:
+                    held -= len(self._indexes.pop(next(iter(self._indexes)))) + 100
+            self._indexes[owner] = index
         while True:
             since = index.cursor
             changes = await self._store.changes(owner, since)

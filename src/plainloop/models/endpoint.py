@@ -61,7 +61,8 @@ def resolve(name: str, base_url: str | None = None, api_key: str | None = None) 
         raise SetupError(f"The key for {name} holds a stray character: copy it again.")
     if key and url.user and provider.key_header == "Authorization":
         raise SetupError(f"{name} has both a key and a user name in base_url: remove one.")
-    conceal(key)
+    if not api_key:  # a Model conceals the one that it is given
+        conceal(key)
     conceal(url.password or "")
     return Endpoint(provider, url, model, key or None)
 

@@ -154,8 +154,8 @@ class Model:
         _expect("extra_body", extra_body, Json, "a dict")
         self.options = options = self.options | extra_body
         _expect("extra_headers", options.get("extra_headers"), dict[str, str] | None, "all text")
-        for secret in (options.get("extra_headers") or {}).values():
-            conceal(secret)
+        for secret in (self.api_key or "", *(options.get("extra_headers") or {}).values()):
+            conceal(secret.strip(), self)
         _expect("cache_control", options.get("cache_control"), Json | None, "a dict")
         if taken := _RESERVED & {*options}:
             raise SetupError(

@@ -4,7 +4,7 @@ import functools
 import json
 import re
 from collections.abc import Iterator, Sequence
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 
 from plainloop.messages import Call, Json, Message, ToolSpec
 from plainloop.models.markup import CALL, END_CALL
@@ -38,19 +38,21 @@ _OUR_TAGS = re.compile(r"<(?=\s*/?\s*tool(?:s|_call|_result)\b)", re.IGNORECASE)
 
 def rewrite(request: Request) -> Request:
     """The same request with no `tools`, and only user and assistant turns that alternate."""
-    instructions = [request.instructions, *(_present(request) if request.tools else ())]
-    turns: list[Message] = []
-    for message in _as_text(request.messages):
-        if turns and turns[-1].role == message.role:
-            turns[-1] = _join(turns[-1], message)
-        else:
-            turns.append(message)
+    key = rewrite, request.parallel
+    before, done = request.cache.get(key, (None, 0))
+    new = request.messages[done:]
+    if before is None or (new and new[0].role != "assistant"):  # then the last turn grows
+        instructions = [request.instructions, *(_present(request) if request.tools else ())]
+        before, new = Request("\n\n".join(filter(None, instructions)), ()), request.messages
+    turns = list(before.messages)
+    turns += (_join(*group) for _, group in groupby(_as_text(new), lambda message: message.role))
     if turns and turns[0].role == "assistant":  # a caller's own history may open with a greeting
         turns.insert(0, Message("user", "Hello.", "runtime"))
-    # The last turn can grow, so what a client has encoded for this conversation is no use.
-    return request.replace(
-        instructions="\n\n".join(filter(None, instructions)), messages=turns, tools=(), cache={}
+    plain = request.replace(
+        instructions=before.instructions, messages=turns, tools=(), cache=before.cache
     )
+    request.cache[key] = plain, len(request.messages)
+    return plain
 
 
 @functools.cache
@@ -115,10 +117,11 @@ def _json(value: object) -> str:
     return _OUR_TAGS.sub(r"\\u003c", json.dumps(value, ensure_ascii=False))
 
 
-def _join(first: Message, second: Message) -> Message:
-    sources = dict.fromkeys([*first.source.split(" + "), second.source])
+def _join(first: Message, *rest: Message) -> Message:
+    messages = first, *rest
+    sources = dict.fromkeys(message.source for message in messages)
     return first.replace(
-        text=f"{first.text}\n\n{second.text}",
+        text="\n\n".join(message.text for message in messages),
         source=" + ".join(filter(None, sources)),
-        media=first.media + second.media,
+        media=tuple(media for message in messages for media in message.media),
     )

@@ -4,6 +4,7 @@ This only saves time. The journal has the truth, and `loading` checks each state
 """
 
 import copy
+import threading
 from typing import TypeVar
 
 import msgspec
@@ -13,26 +14,36 @@ from plainloop.state import State
 
 T = TypeVar("T")
 
-MAX_RUNS = 200
 MAX_CHARACTERS = 30_000_000  # in all of them together
+STATE_CHARACTERS = 10_000  # what a state takes, apart from its texts
 
 _kept: dict[str, tuple[State, int]] = {}  # with its size, by run id, oldest first
+_latest: dict[tuple[str | None, str | None], State] = {}  # by user and thread
+_characters = 0
+_lock = threading.Lock()
 
 
 def keep(state: State) -> None:
     """From now on the state must not change."""
-    if not state.ended or (state.is_final and state.started.thread is None):
+    global _characters
+    started = state.started
+    if not state.ended or (state.is_final and started.thread is None):
         return
     known, size = get(state.id), _size(state)
     if (known and known.ended == state.ended) or size > MAX_CHARACTERS:
         return
-    for outdated in filter(None, (known, turn_before(state.started))):
-        _kept.pop(outdated.id, None)
-    _kept[state.id] = state, size
-    total = 0
-    for count, (run_id, (_, size)) in enumerate(reversed(_kept.copy().items()), 1):
-        if (total := total + size) > MAX_CHARACTERS or count > MAX_RUNS:
-            _kept.pop(run_id, None)
+    if not _lock.acquire(blocking=False):  # it is not worth a wait
+        return
+    try:
+        for outdated in {get(state.id), turn_before(started)}:
+            if outdated:
+                _drop(outdated.id)
+        _kept[state.id], _latest[started.user, started.thread] = (state, size), state
+        _characters += size
+        while _characters > MAX_CHARACTERS:
+            _drop(next(iter(_kept)))
+    finally:
+        _lock.release()
 
 
 def get(run_id: str) -> State | None:
@@ -40,17 +51,16 @@ def get(run_id: str) -> State | None:
 
 
 def turn_before(started: Started) -> State | None:
-    if not started.turn:
-        return None
-    for state, _ in reversed(_kept.copy().values()):
-        other = state.started
-        if (other.turn + 1, other.thread, other.user) == (
-            started.turn,
-            started.thread,
-            started.user,
-        ):
-            return state
-    return None
+    state = _latest.get((started.user, started.thread))
+    return state if state and state.started.turn + 1 == started.turn else None
+
+
+def _drop(run_id: str) -> None:
+    global _characters
+    state, size = _kept.pop(run_id)
+    _characters -= size
+    if _latest.get(key := (state.started.user, state.started.thread)) is state:
+        del _latest[key]
 
 
 def copy_of(state: State) -> State:
@@ -78,4 +88,4 @@ def _with_own_containers(part: T) -> T:
 
 def _size(state: State) -> int:
     children = (progress.child for progress in state.calls.values() if progress.child)
-    return state.conversation.characters + sum(map(_size, children))
+    return STATE_CHARACTERS + state.conversation.characters + sum(map(_size, children))

@@ -1,5 +1,6 @@
 """From a Python type or a JSON Schema to a schema for the model and a check of what it sends."""
 
+import functools
 import math
 import typing
 from collections.abc import Callable
@@ -22,6 +23,17 @@ class Shape(NamedTuple):
 
 
 def of_type(annotation: Any) -> Shape:
+    """The latest are kept, for agents that are built for each request. Do not change its schema."""
+    try:
+        hash(annotation)
+    except TypeError:
+        return _of_type.__wrapped__(annotation, "")
+    return _of_type(annotation, repr(annotation))
+
+
+@functools.lru_cache(1024)
+def _of_type(annotation: Any, spelling: str) -> Shape:
+    """`spelling` keeps apart types that are equal but for their order, such as two unions."""
     # Importing pydantic would take a quarter of a cold start, so it waits until a type needs it.
     if _is_plain(annotation):
         try:

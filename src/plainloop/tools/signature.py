@@ -156,11 +156,16 @@ def _convert(fields: dict[str, Parameter], arguments: Json) -> dict[str, Any]:
 
 
 def _read_docstring(fn: Callable[..., Any]) -> tuple[str, dict[str, str]]:
-    import docstring_parser
-
     inner = innermost(fn)
     owner = inner.__self__ if getattr(inner, "__name__", "") == "__call__" else None
-    text = inspect.cleandoc(inner.__doc__ or "") or inspect.getdoc(owner or inner) or ""
+    return _parse(inspect.cleandoc(inner.__doc__ or "") or inspect.getdoc(owner or inner) or "")
+
+
+@functools.lru_cache(1024)
+def _parse(text: str) -> tuple[str, dict[str, str]]:
+    """The description, and the text of each parameter."""
+    import docstring_parser
+
     text = _CHINESE_COLON.sub(r"\1: ", _CHINESE_HEADING.sub("Args:", text))
     # A docstring that opens with a section would lose its indentation without the newline.
     found = docstring_parser.parse("\n" + text).params if ":" in text or "---" in text else []

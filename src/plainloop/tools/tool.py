@@ -124,7 +124,7 @@ class Tool:
 
     @functools.cached_property
     def definition(self) -> str:
-        """A digest of what an approval is for: the interface, the marks and the tool's own code."""
+        """A hash of what an approval is for: the interface, the marks and the tool's own code."""
         inner = signature.innermost(self.fn)
         parts = [self.name, self.description, self.schema, self.effect, self.untrusted]
         parts.append(_spell_code(getattr(inner, "__code__", None)))

@@ -1,5 +1,6 @@
 """A run as a person reads it: its rows in time, and the context of one of its requests."""
 
+import bisect
 import itertools
 from collections import Counter
 from typing import NamedTuple
@@ -29,12 +30,14 @@ class Row(msgspec.Struct):
 async def rows(journal: Journal, state: State) -> list[Row]:
     """Sub-agents' rows come under their calls. Time spent waiting for a person is left out."""
     own = (await journal.read(state.id))[: state.seq]
-    waits = [(a.at, b.at) for a, b in itertools.pairwise(own) if isinstance(b, events.Resumed)]
+    pairs = itertools.pairwise(own)
+    waits = [(b.at, b.at - a.at) for a, b in pairs if isinstance(b, events.Resumed)]
+    waited = [0, *itertools.accumulate(length for _, length in waits)]
     found = await _rows(journal, state, own, 0)
     for row in found:
         row.status = "pending" if state.ended and row.status == "open" else row.status
-        waited = sum(end - start for start, end in waits if end <= row.event.at)
-        row.offset = max(row.event.at - state.started.at - waited, 0)
+        over = bisect.bisect(waits, row.event.at, key=lambda wait: wait[0])
+        row.offset = max(row.event.at - state.started.at - waited[over], 0)
     return found
 
 
