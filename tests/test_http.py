@@ -1,5 +1,6 @@
 """One POST, against servers that frame, compress, refuse and hang up in many ways."""
 
+import asyncio
 import contextlib
 import gzip
 import json
@@ -14,7 +15,7 @@ import threading
 import pytest
 import trustme
 
-from plainloop import Agent, Model
+from plainloop import Agent, Model, SetupError
 
 REPLY = json.dumps({"choices": [{"message": {"content": "你好"}}]}).encode()
 
@@ -169,3 +170,40 @@ def test_a_request_that_has_timed_out_is_not_sent_to_its_end(server):
         assert agent.run("x" * 30_000_000, max_tokens=10**9).reason == "model_error"
         gave_up.set()
         assert received.get(timeout=60) < 30_000_000
+
+
+@pytest.mark.parametrize(
+    "header", [{"X-A": "1\r\nX-B: 2"}, {"X-A: 1": "2"}, {"X-A": "\0"}, {"": "1"}]
+)
+def test_a_header_cannot_become_two(server, header):
+    with pytest.raises(SetupError, match="stray character"):
+        agent_for(server, extra_headers=header).run("Hi")
+    assert server.heads == []
+
+
+def test_one_connection_takes_any_mix_of_framings(server):
+    padded = REPLY + b" " * 3_000_000
+    chunked = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n0\r\n\r\n"
+    zipped = response(gzip.compress(padded), headers="Content-Encoding: gzip\r\n")
+    script = [zipped, response(), chunked % (len(padded), padded), response(padded)] * 10
+    with agent_for(server, *script) as agent:
+        assert {agent.run("Hi").answer for _ in script} == {"你好"}
+    assert server.connections == 1
+
+
+def test_each_request_has_its_own_deadline(server):
+    def stall(handler):
+        handler.read_body()
+        handler.rfile.peek(1)
+
+    async def work():
+        long, short, middle = (agent_for(server, stall, timeout=t) for t in (600, 0.2, 0.6))
+        waiting = asyncio.ensure_future(long.arun("Hi"))
+        results = await asyncio.gather(middle.arun("Hi"), short.arun("Hi"))
+        assert ["0.6 seconds" in each.summary for each in results] == [True, False]
+        assert "0.2 seconds" in results[1].summary
+        assert waiting.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await waiting
+
+    asyncio.run(work())

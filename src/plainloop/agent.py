@@ -241,8 +241,8 @@ class Agent:
 
         return Delegate(self)
 
-    async def think(self, run: Run) -> None:
-        await ask_model(run)
+    def think(self, run: Run) -> Awaitable[None]:
+        return ask_model(run)
 
     async def kit(self, context: Context) -> Kit:
         """The instructions and tools for one run."""

@@ -5,7 +5,7 @@ import copy
 import mimetypes
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import msgspec
 
@@ -21,9 +21,12 @@ MAX_MEDIA_BYTES = 32_000_000
 class Value(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     """Frozen, and stored as JSON without the fields that hold their default."""
 
-    def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed."""
-        return msgspec.structs.replace(self, **changes)
+    if TYPE_CHECKING:
+
+        def replace(self, **changes: Any) -> Self: ...
+
+    else:
+        replace = msgspec.Struct.__replace__  # a copy with some fields changed
 
 
 class Media(Value, frozen=True):

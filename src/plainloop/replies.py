@@ -15,12 +15,10 @@ from plainloop.text import measure_message
 async def receive(run: Run, reply: Reply, intent: Requested, seconds: float) -> None:
     usage = reply.usage if reply.usage and reply.usage.input_tokens else _estimate(reply, intent)
     cents = budget.cost_cents(run.state.conversation.model, usage)
-    bill = Replied(
-        usage=usage, cost_cents=cents, estimated=usage is not reply.usage, seconds=seconds
-    )
     calls = () if intent.aside else _sound_calls(run, reply)
-    event = bill.replace(
-        text=reply.text, calls=calls, finish=reply.finish, reasoning=reply.reasoning
+    estimated = usage is not reply.usage
+    event = Replied(
+        reply.text, calls, reply.finish, reply.reasoning, usage, cents, estimated, seconds
     )
     if run.parts.guards:
         try:
@@ -29,7 +27,9 @@ async def receive(run: Run, reply: Reply, intent: Requested, seconds: float) -> 
                 (await screen(run.parts, call)).replace(id=call.id) for call in passed.calls
             ]
         except Stop:
-            run.record(bill.replace(withheld=True))
+            run.record(
+                event.replace(text="", calls=(), finish="stop", reasoning=None, withheld=True)
+            )
             raise
         calls = with_distinct_ids(screened, run.state.conversation.results)
         event = event.replace(text=passed.text, calls=calls, reasoning=passed.reasoning)

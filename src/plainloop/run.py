@@ -95,14 +95,15 @@ class Run:
     def record(self, event: Event) -> None:
         """Apply an event to the state. It reaches the journal with the next commit."""
         state, now = self.state, self._epoch + time.monotonic()
-        event = msgspec.structs.replace(event, run_id=state.id, seq=state.seq, at=now)
+        event = event.replace(run_id=state.id, seq=state.seq, at=now)
         state.apply(event)
         self._unsaved.append(event)
         self._relist |= type(event) in _LISTED
 
     async def commit(self, *, durable: bool = False) -> None:
         """Store what was recorded, and only then tell the watchers. No effect starts before."""
-        async with self._saving:
+        await self._saving.acquire()
+        try:
             events = self._unsaved[:]
             if not events:
                 return
@@ -113,6 +114,8 @@ class Run:
             if self.parts.feed or self.parts.watchers:
                 for event in events:
                     await self._announce(event)
+        finally:
+            self._saving.release()
 
     def ask(self, progress: Progress, kind: Question, why: str) -> None:
         """Put a question about a call to a person, under an id that no earlier one had."""

@@ -3,7 +3,10 @@
 import asyncio
 import atexit
 import os
+import weakref
 from collections.abc import AsyncGenerator
+from contextvars import Context
+from typing import Any
 
 import aiohttp
 from yarl import URL
@@ -26,8 +29,26 @@ class Pool:
     def __init__(self, proxy: URL | None) -> None:
         self.loop = asyncio.get_running_loop()
         self.connector, self.http_proxy = connector_for(proxy)
-        self.busy = 0
         self.keeper = self._keep(proxy)
+        self.used: weakref.WeakSet[object] = weakref.WeakSet()  # connections that have a parser
+        self.deadlines: dict[asyncio.Task[Any], float] = {}  # of the requests under way
+        self._alarm: asyncio.TimerHandle | None = None
+
+    def cancel_at(self, deadline: float, task: asyncio.Task[Any]) -> None:
+        """Unless it has left `deadlines` by then. One timer for all costs less than one each."""
+        self.deadlines[task] = deadline
+        if not self._alarm or deadline < self._alarm.when():
+            if self._alarm:
+                self._alarm.cancel()
+            self._alarm = self.loop.call_at(deadline, self._ring, deadline, context=Context())
+
+    def _ring(self, now: float) -> None:
+        self._alarm, deadlines, self.deadlines = None, self.deadlines, {}
+        for task, deadline in deadlines.items():
+            if deadline <= now:
+                task.cancel()
+            else:
+                self.cancel_at(deadline, task)
 
     async def _keep(self, proxy: URL | None) -> AsyncGenerator[None, None]:
         """An event loop closes its async generators as it ends, and so this closes the pool."""
@@ -55,7 +76,7 @@ async def pool_for(proxy: URL | None) -> Pool:
 async def close_idle() -> None:
     """Those of this event loop. Any other closes its own when it ends."""
     for pool in list(_pools.values()):
-        if not pool.busy and pool.loop is asyncio.get_running_loop():
+        if not pool.deadlines and pool.loop is asyncio.get_running_loop():
             await pool.keeper.aclose()
 
 

@@ -1,18 +1,19 @@
 """HTTP for every wire format: one POST, with a total deadline and a size limit.
 
-aiohttp connects, writes and parses. Its ClientSession is left out: that builds the same request
+aiohttp connects and parses. Its ClientSession is left out: that builds the same request
 anew for each step, at a sixth of the step's cost, for cookies and redirects that we do not want.
 A redirect would take the key to an address that the user did not choose.
 """
 
 import asyncio
+import re
 from collections.abc import Callable
 
 import aiohttp
-from aiohttp.http import HttpProcessingError, RawResponseMessage, StreamWriter
+from aiohttp.http import HttpProcessingError, RawResponseMessage
 from yarl import URL
 
-from plainloop.errors import ModelError
+from plainloop.errors import ModelError, SetupError
 from plainloop.models.connections import Pool, pool_for
 from plainloop.models.failures import classify
 from plainloop.models.proxies import proxy_for
@@ -24,15 +25,19 @@ OnEvent = Callable[[bytes], None]
 MAX_RESPONSE_BYTES = 256_000_000
 
 _UNREACHABLE = (aiohttp.ClientConnectorError, aiohttp.ClientHttpProxyError)
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _NO_LIMITS = aiohttp.ClientTimeout()
 
 
 class Address:
     """A URL to post to, with its headers and its proxy."""
 
-    def __init__(self, url: URL, headers: dict[str, str], timeout: float) -> None:
-        self._url, self._timeout = url, timeout
+    def __init__(self, url: URL, headers: dict[str, str], timeout: float | None) -> None:
+        self._url, self._timeout = url, timeout or 1e9
         given = {"Content-Type": "application/json", "User-Agent": "plainloop"} | headers
+        for name, value in given.items():
+            if not (_HEADER_NAME.fullmatch(name) and value.isprintable()):
+                raise SetupError(f"The header {name!r} holds a stray character: remove it.")
         # Of two that differ only in letter case, the last stands.
         self._headers = dict(
             {name.lower(): (name, value) for name, value in given.items()}.values()
@@ -40,46 +45,49 @@ class Address:
         self._proxy = proxy = proxy_for(url)
         self._shown = f"{url.origin()}{f' through the proxy {proxy.origin()}' if proxy else ''}"
         self._request: aiohttp.ClientRequest | None = None
+        self._head = b""
 
     async def post(self, body: bytes, on_event: OnEvent) -> bytes | None:
         """The response's body; or None if it was a stream, whose events went to `on_event`."""
-        pool = await pool_for(self._proxy)
-        pool.busy += 1
+        pool, task = await pool_for(self._proxy), asyncio.current_task()
+        assert task
+        pool.cancel_at(pool.loop.time() + self._timeout, task)
+        cancelling = task.cancelling()
         try:
-            async with asyncio.timeout(self._timeout) as deadline:
-                return await self._exchange(pool, body, on_event)
-        except ModelError:
-            raise
+            return await self._exchange(pool, body, on_event)
+        except asyncio.CancelledError:
+            if task in pool.deadlines or task.uncancel() > cancelling:  # someone else has asked
+                raise
+            problem = f"{self._shown} did not finish its reply in {self._timeout:g} seconds."
+            raise ModelError(problem, "transient", billed=True) from None
         except Exception as error:
-            if deadline.expired():
-                problem = f"{self._shown} did not finish its reply in {self._timeout:g} seconds."
-            elif isinstance(error, _UNREACHABLE) or type(error).__name__.startswith("Proxy"):
+            if isinstance(error, _UNREACHABLE) or type(error).__name__.startswith("Proxy"):
                 cause = describe(getattr(error, "os_error", error))
                 problem = f"Cannot reach {self._shown} ({cause}): check the address and the server."
                 raise ModelError(problem, "transient") from None
-            elif isinstance(error, aiohttp.ClientError | HttpProcessingError | OSError):
+            if isinstance(error, aiohttp.ClientError | HttpProcessingError | OSError):
                 problem = f"The connection to {self._shown} broke ({type(error).__name__})."
-            else:
-                raise
-            raise ModelError(problem, "transient", billed=True) from None
+                raise ModelError(problem, "transient", billed=True) from None
+            raise
         finally:
-            pool.busy -= 1
+            pool.deadlines.pop(task, None)
 
     async def _exchange(self, pool: Pool, body: bytes, on_event: OnEvent) -> bytes | None:
         request = self._request = self._request or aiohttp.ClientRequest(
             "POST", self._url, headers=self._headers, proxy=pool.http_proxy, loop=pool.loop
         )
-        relayed = request.proxy and not request.is_ssl()
-        target = request.url.with_user(None) if relayed else request.url.raw_path_qs
         connection = await pool.connector.connect(request, [], _NO_LIMITS)
         protocol, reusable = connection.protocol, False
         assert protocol is not None
         try:
-            protocol.set_response_params(read_until_eof=True)
-            writer, headers = StreamWriter(protocol, pool.loop), request.headers.copy()
-            headers["Content-Length"] = str(len(body))
-            await writer.write_headers(f"POST {target} HTTP/1.1", headers)
-            await writer.write(body, drain=False)  # a server may refuse it before it has read all
+            if protocol not in pool.used:
+                protocol.set_response_params(read_until_eof=True)
+                pool.used.add(protocol)
+            if not protocol.transport:
+                raise aiohttp.ServerDisconnectedError
+            self._head = self._head or _head_of(request)  # only now has it the proxy's password
+            # We do not wait for it to be sent, since a server may refuse it before it has read all.
+            protocol.transport.write(b"%b%d\r\n\r\n%b" % (self._head, len(body), body))
             head, content = await protocol.read()
             while 100 <= head.code < 200:  # "still working", from a gateway
                 head, content = await protocol.read()
@@ -92,6 +100,14 @@ class Address:
                 if protocol.transport:
                     protocol.transport.abort()  # closing alone would send the rest of the body
                 connection.close()
+
+
+def _head_of(request: aiohttp.ClientRequest) -> bytes:
+    """Up to the value of Content-Length, which is all that changes."""
+    relayed = request.proxy and not request.is_ssl()
+    target = request.url.with_user(None) if relayed else request.url.raw_path_qs
+    headers = (f"{k}: {v}" for k, v in request.headers.items() if k.lower() != "content-length")
+    return "\r\n".join([f"POST {target} HTTP/1.1", *headers, "Content-Length: "]).encode()
 
 
 async def _read(
