@@ -30,6 +30,7 @@ GRACE_SECONDS = 5
 Place = tuple[int, int]  # the seq of a stored event, and the number of text deltas since
 Batch = list[tuple[Place, Event]]
 START: Place = (-1, 0)
+END: Place = (2**63, 0)
 
 
 class Live:
@@ -121,7 +122,8 @@ class Runner:
         self, run_id: str, after: Place = START, live: Live | None = None
     ) -> AsyncGenerator[Batch, None]:
         """Events until the run ends. An empty batch is a heartbeat."""
-        batches = self._batches(run_id, live or self._live.get(run_id) or Live(over=True))
+        live = live or self._live.get(run_id) or Live(over=True)
+        batches = self._batches(run_id, live, after)
         while True:
             self._awaited.add(coming := asyncio.ensure_future(anext(batches, None)))
             try:
@@ -137,11 +139,11 @@ class Runner:
             yield [(place, event) for place, event in batch if place > after]
 
     async def wait(self, run_id: str, live: Live | None = None) -> None:
-        async for _ in self.follow(run_id, live=live):
+        async for _ in self.follow(run_id, END, live):
             pass
 
-    async def _batches(self, run_id: str, live: Live) -> AsyncGenerator[Batch, None]:
-        if live.events and (first := live.events[0][1].seq):
+    async def _batches(self, run_id: str, live: Live, after: Place) -> AsyncGenerator[Batch, None]:
+        if live.events and (first := live.events[0][1].seq) > after[0] + 1:
             yield _placed((await self.agent.aevents(run_id))[:first])
         sent = 0
         while sent < len(live.events) or not live.over:
