@@ -87,7 +87,7 @@ class Address:
                 raise aiohttp.ServerDisconnectedError
             self._head = self._head or _head_of(request)  # only now has it the proxy's password
             # We do not wait for it to be sent, since a server may refuse it before it has read all.
-            protocol.transport.write(b"%b%d\r\n\r\n%b" % (self._head, len(body), body))
+            protocol.transport.write(self._head + b"%d\r\n\r\n" % len(body) + body)
             head, content = await protocol.read()
             while 100 <= head.code < 200:  # "still working", from a gateway
                 head, content = await protocol.read()
