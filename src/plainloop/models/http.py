@@ -1,8 +1,8 @@
 """HTTP for every wire format: one POST, with a total deadline and a size limit.
 
-aiohttp connects and parses. Its ClientSession is left out: that builds the same request
-anew for each step, at a sixth of the step's cost, for cookies and redirects that we do not want.
-A redirect would take the key to an address that the user did not choose.
+aiohttp connects and parses. Its ClientSession is left out, because it builds the same request anew
+for each step, at a fifth of the step's cost. So no redirect is followed either, which would take
+the key to an address that the user did not choose.
 """
 
 import asyncio
@@ -37,7 +37,8 @@ class Address:
         given = {"Content-Type": "application/json", "User-Agent": "plainloop"} | headers
         for name, value in given.items():
             if not (_HEADER_NAME.fullmatch(name) and value.isprintable()):
-                raise SetupError(f"The header {name!r} holds a stray character: remove it.")
+                shown = name.partition(":")[0]  # what follows may be a key
+                raise SetupError(f"The header {shown!r} holds a stray character: remove it.")
         # Of two that differ only in letter case, the last stands.
         self._headers = dict(
             {name.lower(): (name, value) for name, value in given.items()}.values()

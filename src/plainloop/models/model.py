@@ -106,6 +106,7 @@ class Model:
             if not self._wire:
                 from plainloop.models.endpoint import resolve  # with the HTTP client, so late
 
+                conceal((self.api_key or "").strip(), self)  # it may have been set since
                 self._connect(resolve(self.name, self.base_url, self.api_key))
             # Prices that vary by the time of day change on the minute.
             self._info, self._info_expires = self._describe(), time.time() // 60 * 60 + 60
