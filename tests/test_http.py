@@ -176,7 +176,7 @@ def test_a_request_that_has_timed_out_is_not_sent_to_its_end(server):
     "header", [{"X-A": "1\r\nX-B: 2"}, {"X-A: 1": "2"}, {"X-A": "\0"}, {"": "1"}]
 )
 def test_a_header_cannot_become_two(server, header):
-    with pytest.raises(SetupError, match="header '(X-A)?' holds a stray"):
+    with pytest.raises(SetupError, match=r"header '(X-A)?' holds a stray"):
         agent_for(server, extra_headers=header).run("Hi")
     assert server.heads == []
 
