@@ -154,7 +154,6 @@ def test_marks_filter_and_prefix():
 
 
 def test_every_page_is_read_and_only_invalid_tools_are_left_out(caplog):
-    caplog.set_level("WARNING", "plainloop")
     assert list(tools_of(MCP(ROUGH))) == ["echo", "pid", "env.get", "reply", "die", "hang"]
     assert all(name in caplog.text for name in ("bad_type", "no_schema", "not_an_object"))
 

@@ -216,7 +216,6 @@ def test_a_pdf_for_a_provider_that_takes_none(provider):
 
 
 def test_a_fixed_temperature_is_left_out_with_a_warning(provider, caplog):
-    caplog.set_level("WARNING", "plainloop")  # a test of the command line may have raised it
     assert "temperature" not in sent(provider, "kimi:kimi-k2.5", temperature=0)
     assert "takes no temperature" in caplog.text
 

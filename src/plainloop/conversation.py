@@ -85,7 +85,7 @@ class Conversation:
         self.bound, self.counted_tokens = usage.total_tokens, self.tokens
 
     def configure(self, setup: Setup) -> None:
-        if setup is not self.setup and setup != self.setup:
+        if setup != self.setup:
             # The bound allows for the words in which a provider's template presents the tools.
             size, allowance = measure(setup.json.decode()), 300 + 40 * len(setup.tools)
             self.setup, self.setup_size = setup, Size(size.tokens, size.bound + allowance)

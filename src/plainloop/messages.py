@@ -26,7 +26,8 @@ class Value(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=
         def replace(self, **changes: Any) -> Self: ...
 
     else:
-        replace = msgspec.Struct.__replace__  # a copy with some fields changed
+        # A copy with some fields changed. It runs for every event, so it is not wrapped.
+        replace = msgspec.Struct.__replace__
 
 
 class Media(Value, frozen=True):

@@ -102,7 +102,7 @@ class Run:
 
     async def commit(self, *, durable: bool = False) -> None:
         """Store what was recorded, and only then tell the watchers. No effect starts before."""
-        await self._saving.acquire()
+        await self._saving.acquire()  # `async with` would make two more coroutines a commit
         try:
             events = self._unsaved[:]
             if not events:
@@ -214,7 +214,7 @@ async def screen(parts: Parts, event: Screened) -> Screened:
     try:
         for guard in parts.guards:
             if isinstance(event, Event):
-                event = msgspec.structs.replace(event, run_id=parts.context.run_id)
+                event = event.replace(run_id=parts.context.run_id)
             passed = await resolved(guard(event, parts.context))
             passed = event if passed is None else passed
             if type(passed) is not type(event):
