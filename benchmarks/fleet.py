@@ -2,7 +2,7 @@
 
     python benchmarks/fleet.py [--workers 1 2 4] [--runs 1000]
 
-It starts a throwaway server (`initdb` must be on PATH: see tests/postgres.py) with fsync on, and a
+It starts a throwaway server (`initdb` must be on PATH: see tests/support/postgres.py) with fsync on, and a
 scripted Chat Completions server. A run has ten steps, nine of which call a tool that returns 1 kB.
 Linux only, since it reads CPU times from /proc.
 """
@@ -27,7 +27,7 @@ from aiohttp import web
 
 from plainloop.events import Resumed
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from postgres import PostgresServer, free_port
 
 APP = '''
@@ -104,7 +104,7 @@ class Fleet:
 @contextlib.contextmanager
 def new_fleet(model_delay=0):
     if not (initdb := shutil.which("initdb")):
-        sys.exit("PostgreSQL's initdb is not on PATH: see tests/postgres.py.")
+        sys.exit("PostgreSQL's initdb is not on PATH: see tests/support/postgres.py.")
     with contextlib.ExitStack() as stack:
         server, port = PostgresServer(Path(initdb).resolve().parent), free_port()
         stack.callback(shutil.rmtree, server.folder)

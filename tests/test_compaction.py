@@ -4,10 +4,10 @@ import pytest
 from provider import call, count_tokens, error, prompt_tokens
 
 from plainloop import Agent, tool
-from plainloop.background import block_on
+from plainloop._util.aio import block_on
+from plainloop._util.text import measure
 from plainloop.events import Compacted
-from plainloop.runs import loading
-from plainloop.text import measure
+from plainloop.runs.load import read_with_thread
 
 TOO_LONG = error(400, "The prompt does not fit.", code="context_length_exceeded")
 
@@ -94,7 +94,7 @@ def test_a_long_thread_is_read_only_from_its_last_summary(provider):
     results = [agent.run(f"Message {n}. " + "word " * 80, thread="t") for n in range(80)]
     assert {result.answer for result in results} == {"Done."}
 
-    events = block_on(loading.read_with_thread(agent.journal, results[-1].id))
+    events = block_on(read_with_thread(agent.journal, results[-1].id))
     assert len({event.run_id for event in events}) < 16
     assert any(isinstance(event, Compacted) for event in events)
     assert all(agent.result(result.id).messages == result.messages for result in results)

@@ -110,7 +110,7 @@ def test_the_walk_through_quotes_the_real_loop():
 
 
 def test_each_guarantee_names_a_real_test():
-    named = re.findall(r"`(test_\w+\.py)::(\w+)`", read("docs/guarantees.md"))
+    named = re.findall(r"`([\w/]+\.py)::(\w+)`", read("docs/guarantees.md"))
     assert len(named) > 20
     assert [name for file, name in named if name not in read(f"tests/{file}")] == []
 

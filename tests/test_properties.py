@@ -10,14 +10,14 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from provider import Provider, Raw, Say, call, delta, error, prompt_tokens, sse
 
 from plainloop import Agent, Call, Context, Tool, Transient, tool
-from plainloop.background import block_on
-from plainloop.conversation import Conversation
+from plainloop._util.aio import block_on
+from plainloop._util.json_repair import parse_json
 from plainloop.models.sse import EventParser
+from plainloop.prompt import Conversation
 from plainloop.repeats import Repeats
-from plainloop.runs import loading
-from plainloop.state import Progress, State, fold
+from plainloop.runs.load import load_state, read_with_thread
+from plainloop.state import CallState, State, fold
 from plainloop.testing import ScriptedModel
-from plainloop.tools.repair import parse_json
 from plainloop.writes import Writes
 
 text = st.text(st.sampled_from("a好'\"\\{}[],: \n`") | st.characters(codec="utf-8"), max_size=8)
@@ -212,8 +212,8 @@ class Runs(RuleBasedStateMachine):
     @invariant()
     def the_fold_of_the_journal_is_the_live_state_and_the_kept_one(self):
         if result := self.result:
-            folded = fold(block_on(loading.read_with_thread(self.agent.journal, result.id)))
-            kept = block_on(loading.load(self.agent.journal, result.id))
+            folded = fold(block_on(read_with_thread(self.agent.journal, result.id)))
+            kept = block_on(load_state(self.agent.journal, result.id))
             assert as_data(folded) == as_data(result._state) == as_data(kept)
             assert self.agent.result(result.id) == result
         for earlier, data in self.seen:  # going on with a run leaves its old results as they were
@@ -226,7 +226,7 @@ def as_data(part):
         return {k: as_data(v) for k, v in part.items() if k not in ("cache", "characters")}
     if isinstance(part, list | set):
         return type(part)(map(as_data, part))
-    if isinstance(part, Progress):
+    if isinstance(part, CallState):
         return msgspec.structs.astuple(part)
     return (
         as_data(vars(part)) if isinstance(part, State | Conversation | Repeats | Writes) else part

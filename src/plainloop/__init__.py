@@ -4,7 +4,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from plainloop.agent import Agent
-from plainloop.context import Instructions
 from plainloop.errors import (
     ModelError,
     PlainloopError,
@@ -18,19 +17,26 @@ from plainloop.errors import (
 )
 from plainloop.events import CallFinished, Event, Goal, Replied, TextDelta
 from plainloop.journal import Journal, RunRecord
-from plainloop.messages import Call, Media, Message, ModelInfo, Rate, Usage
+from plainloop.messages import Call, Media, Message, ModelInfo, Rate, Reply, Request, Usage
 from plainloop.models.model import Model
-from plainloop.protocol import ChatModel, Reply, Request
-from plainloop.result import Action, Pending, Result
+from plainloop.prompt import Instructions
+from plainloop.protocols import ChatModel
+from plainloop.runs.result import Action, Pending, Result
 from plainloop.tools.tool import Context, Tool, tool
 
 if TYPE_CHECKING:
-    from plainloop.flows import Flow, Node
+    from plainloop.extensions.flows import Flow, Node
     from plainloop.mcp import MCP
     from plainloop.memory import Fact, Memory
 
 # Imported on first use, so that a program pays only for the parts that it has.
-_LAZY = {"MCP": "mcp", "Flow": "flows", "Node": "flows", "Fact": "memory", "Memory": "memory"}
+_LAZY = {
+    "MCP": "mcp",
+    "Flow": "extensions.flows",
+    "Node": "extensions.flows",
+    "Fact": "memory",
+    "Memory": "memory",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,31 +7,34 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Mapping
 from typing import Any, Self, TypeVar, Unpack
 
-from plainloop.background import block_on_each, blocking
+from plainloop._util.aio import block_on_each, blocking, call_either, resolved
 from plainloop.budget import Limits, with_limits
-from plainloop.context import Instructions
 from plainloop.effects import Effects
 from plainloop.errors import SetupError
 from plainloop.events import Budget, Ended, Event
 from plainloop.extension import Extension
-from plainloop.feed import Feed, one_by_one
-from plainloop.history import Content
+from plainloop.extensions.memory import Remembering
+from plainloop.extensions.planning import Planning
 from plainloop.journal import Filters, RunRecord, Store, open_journal
-from plainloop.kit import Kit
 from plainloop.loop import ask_model
 from plainloop.models.model import Model
-from plainloop.output import Output
-from plainloop.planning import Planning
-from plainloop.protocol import ChatModel
-from plainloop.remembering import Remembering
-from plainloop.result import Result
+from plainloop.prompt import Instructions
+from plainloop.protocols import ChatModel
 from plainloop.run import Guard, OnEvent, Run
-from plainloop.runs import lifecycle, loading, resuming, starting, wiring
+from plainloop.runs import wiring
 from plainloop.runs.decisions import Approvals, Denials
+from plainloop.runs.drive import cancel_run, delete_runs
+from plainloop.runs.history import Content
+from plainloop.runs.load import follow_events, load_state, read_events
+from plainloop.runs.result import Result
+from plainloop.runs.resume import resume_run
+from plainloop.runs.start import start_run, submit_run
+from plainloop.runs.stream import EventStream, one_by_one
 from plainloop.state import State
-from plainloop.threads import call_either, resolved
 from plainloop.tools import signature
+from plainloop.tools.schema import Output
 from plainloop.tools.tool import Context, Tool, ToolSource, tool
+from plainloop.tools.toolset import Toolset
 
 T = TypeVar("T")
 AnAgent = TypeVar("AnAgent", bound="Agent")
@@ -147,7 +150,7 @@ class Agent:
 
     async def asubmit(self, goal: Content, **options: Unpack[RunOptions]) -> str:
         """Record a run for `plainloop worker` to do, and return its id."""
-        return await starting.submit(self, goal, **options)
+        return await submit_run(self, goal, **options)
 
     def afollow(self, run_id: str, *, start: int = 0) -> AsyncGenerator[Event, None]:
         """The events of a run in any process, from `seq == start`. The last has the `result`."""
@@ -162,11 +165,11 @@ class Agent:
         give_up = time.monotonic() + wait
         while time.monotonic() < give_up and await self.journal.runs(id=run_id, outcome="running"):
             await asyncio.sleep(0.02)
-        return self._result(await loading.load(self.journal, run_id))
+        return self._result(await load_state(self.journal, run_id))
 
     async def aevents(self, run_id: str) -> list[Event]:
         """A run's journal."""
-        return await loading.read(self.journal, run_id)
+        return await read_events(self.journal, run_id)
 
     async def aruns(self, **filters: Unpack[Filters]) -> list[RunRecord]:
         """The runs in the store, newest first."""
@@ -174,7 +177,7 @@ class Agent:
 
     async def acancel(self, run_id: str) -> Result:
         """Stop a run, in whichever process it is, and withdraw its questions. It can be resumed."""
-        return self._result(await lifecycle.cancel(wiring.idle(self), run_id))
+        return self._result(await cancel_run(wiring.idle(self), run_id))
 
     async def adelete(self, **filters: Unpack[Filters]) -> int:
         """Remove the matching runs for good, and count them. `user=` alone drops facts too."""
@@ -182,7 +185,7 @@ class Agent:
         if None in filters.values() or not filters.keys() - {"limit"}:
             raise SetupError("Say which runs to delete, with id=, user= or older_than=, not None.")
         records = await self.journal.runs(**filters)
-        await lifecycle.delete(self.journal, records)
+        await delete_runs(self.journal, records)
         if filters.keys() == {"user"} and hasattr(self.memory, "forget"):
             await call_either(self.memory.forget, user=filters["user"])
         return len(records)
@@ -237,17 +240,17 @@ class Agent:
 
     def as_tool(self) -> Tool:
         """The agent as a tool of another. Listing it in `tools` does this."""
-        from plainloop.teams import Delegate
+        from plainloop.extensions.subagents import Delegate
 
         return Delegate(self)
 
     def think(self, run: Run) -> Awaitable[None]:
         return ask_model(run)
 
-    async def kit(self, context: Context) -> Kit:
+    async def toolset(self, context: Context) -> Toolset:
         """The instructions and tools for one run."""
-        if self.fixed_kit:
-            return self.fixed_kit
+        if self.fixed_toolset:
+            return self.fixed_toolset
         given, tools = self.instructions, list[Tool]()
         instructions: Any = await resolved(given(context)) if callable(given) else given
         listed = await resolved(self.tools(context)) if callable(self.tools) else self.tools
@@ -262,25 +265,27 @@ class Agent:
             self._extensions.append(Remembering(self.memory))
         listed = [] if callable(self.tools) else self.tools
         fixed = [each for each in listed if isinstance(each, Tool)]
-        kit = self._kit("" if callable(self.instructions) else self.instructions, fixed)
+        toolset = self._kit("" if callable(self.instructions) else self.instructions, fixed)
         varies = callable(self.instructions) or callable(self.tools) or len(fixed) < len(listed)
-        self.fixed_kit = None if varies else kit
+        self.fixed_toolset = None if varies else toolset
 
-    def _kit(self, instructions: str | Instructions, tools: list[Tool]) -> Kit:
-        return Kit(
+    def _kit(self, instructions: str | Instructions, tools: list[Tool]) -> Toolset:
+        return Toolset(
             instructions, tools, self.output, parallel=self.parallel, extensions=self._extensions
         )
 
-    async def _start(self, goal: Content, feed: Feed | None, options: RunOptions) -> Result:
-        return self._result(await starting.start(self, goal, feed, **options))
+    async def _start(self, goal: Content, feed: EventStream | None, options: RunOptions) -> Result:
+        return self._result(await start_run(self, goal, feed, **options))
 
-    async def _resume(self, run_id: str, feed: Feed | None, options: ResumeOptions) -> Result:
-        return self._result(await resuming.resume(self, run_id, feed, **options))
+    async def _resume(
+        self, run_id: str, feed: EventStream | None, options: ResumeOptions
+    ) -> Result:
+        return self._result(await resume_run(self, run_id, feed, **options))
 
     async def _follow(self, run_id: str, start: int) -> AsyncGenerator[list[Event], None]:
-        async for events in loading.follow(self.journal, run_id, start):
+        async for events in follow_events(self.journal, run_id, start):
             if events and isinstance(last := events[-1], Ended):
-                state = await loading.load(self.journal, run_id)
+                state = await load_state(self.journal, run_id)
                 events[-1] = self._result(state).as_event(last)
             yield events
 
@@ -306,8 +311,8 @@ def _as_tool(given: Any) -> Tool | ToolSource:
     return given if hasattr(given, "list_tools") else tool(given)
 
 
-def _batches(work: Callable[[Feed], Awaitable[Result]]) -> AsyncGenerator[list[Event], None]:
-    async def to_the_end(feed: Feed) -> None:
+def _batches(work: Callable[[EventStream], Awaitable[Result]]) -> AsyncGenerator[list[Event], None]:
+    async def to_the_end(feed: EventStream) -> None:
         feed.put((await work(feed)).as_event())
 
-    return Feed().read(to_the_end)
+    return EventStream().read(to_the_end)

@@ -5,12 +5,13 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypedDict
 
-from plainloop import compaction, context
+from plainloop import compaction
+from plainloop._util.text import measure
 from plainloop.errors import SetupError, Stop
 from plainloop.events import Aside, Budget, Requested
-from plainloop.messages import ModelInfo, Rate, Usage
+from plainloop.messages import ModelInfo, Rate, Usage, measure_message
+from plainloop.prompt import build_aside_request
 from plainloop.state import Spent, State
-from plainloop.text import measure, measure_message
 
 if TYPE_CHECKING:
     from plainloop.run import Run
@@ -107,7 +108,7 @@ def plan_request(state: State, aside: Aside | None) -> Requested:
     conversation, model = state.conversation, state.conversation.model
     tokens, bound, counted = conversation.tokens, conversation.bound, conversation.counted_tokens
     if aside:
-        request = context.build_aside(conversation, aside)
+        request = build_aside_request(conversation, aside)
         sizes = [
             measure(f"{aside.instructions}{aside.output_schema}"),
             *map(measure_message, request.messages),

@@ -4,12 +4,11 @@ Each compaction starts a new prefix and so empties the provider's cache. It is t
 until the window is nearly full, and then goes deep.
 """
 
-from plainloop import context
-from plainloop.conversation import Conversation, Entry
+from plainloop._util.text import head
 from plainloop.errors import Stop
 from plainloop.events import Aside, Compacted
+from plainloop.prompt import Conversation, Entry, transcript
 from plainloop.state import State
-from plainloop.text import head
 
 MAX_OVERFLOWS = 5
 MAX_RESULT_TOKENS = 8000
@@ -62,7 +61,7 @@ def make_room(state: State) -> Compacted | Aside:
             return aside
         # If the model gave no summary, the barest record of its calls is better than none.
         barest = aside.replace(max_tokens=summary_tokens)
-        summary = state.aside_reply.strip() or context.transcript(conversation, barest)
+        summary = state.aside_reply.strip() or transcript(conversation, barest)
         event = event.replace(summarise_before=cut, summary=head(summary, summary_tokens * 3 // 2))
 
     smaller = _tokens(conversation.compacted(event)) < _tokens(conversation.entries)

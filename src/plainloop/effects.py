@@ -3,13 +3,13 @@
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
-from plainloop.messages import ModelInfo
-from plainloop.protocol import ChatModel, OnText, Reply, Request
+from plainloop.messages import ModelInfo, Reply, Request
+from plainloop.protocols import ChatModel, OnText
 from plainloop.tools.tool import Context
 
 if TYPE_CHECKING:
     from plainloop.run import Run
-    from plainloop.tools.job import Job
+    from plainloop.tools.job import ValidatedCall
 
 
 class Effects:
@@ -28,7 +28,9 @@ class Effects:
         assert run.model
         return run.model.complete(request, on_text)
 
-    def invoke(self, run: "Run", job: "Job", context: Callable[[], Context]) -> Awaitable[Any]:
+    def invoke(
+        self, run: "Run", job: "ValidatedCall", context: Callable[[], Context]
+    ) -> Awaitable[Any]:
         return job.tool.invoke(job.arguments, context)
 
     def memory(self, run: "Run", memory: Any) -> Any:

@@ -36,7 +36,7 @@ from plainloop.messages import (
 )
 
 if TYPE_CHECKING:
-    from plainloop.result import Result
+    from plainloop.runs.result import Result
 
 Outcome = Literal["done", "pending", "escalated"]
 # At a flow's node, a model may fill in the arguments, the work is done, and a model may choose.

@@ -4,14 +4,14 @@ import contextlib
 import logging
 from typing import NamedTuple
 
-from plainloop import summary
-from plainloop.calls import CUT_OFF
+from plainloop._util.aio import resolved
 from plainloop.events import CallFinished, Question
+from plainloop.execute import finish
+from plainloop.messages import CUT_OFF
 from plainloop.run import Run
-from plainloop.state import UNKNOWN, Progress, State
-from plainloop.threads import resolved
-from plainloop.tools.execute import finish
-from plainloop.tools.job import Job
+from plainloop.runs import summary
+from plainloop.state import UNKNOWN, CallState, State
+from plainloop.tools.job import ValidatedCall
 from plainloop.tools.tool import Tool
 
 log = logging.getLogger("plainloop")
@@ -29,12 +29,12 @@ class _Ask(NamedTuple):
     why: str
 
 
-async def admit(run: Run) -> list[Job]:
+async def admit(run: Run) -> list[ValidatedCall]:
     """The calls that may run now: one write, or the reads up to the next write."""
-    allowed: list[Job] = []
+    allowed: list[ValidatedCall] = []
     blocked = False
     for progress in list(run.state.open_calls.values()):
-        tool = run.kit.tools.get(progress.call.name)
+        tool = run.toolset.tools.get(progress.call.name)
         if allowed and not (allowed[0].tool.read_only and tool and tool.read_only):
             break  # a write runs alone
         if progress.waiting or (progress.child and progress.child.waits()):
@@ -51,7 +51,9 @@ async def admit(run: Run) -> list[Job]:
     return allowed
 
 
-async def _judge(run: Run, progress: Progress, tool: Tool | None) -> Job | _Ask | CallFinished:
+async def _judge(
+    run: Run, progress: CallState, tool: Tool | None
+) -> ValidatedCall | _Ask | CallFinished:
     state, started = run.state, progress.started
     if progress.decided and progress.decided.verdict != "approved":
         return close(progress, "", untrusted=bool(tool and tool.untrusted))
@@ -76,17 +78,17 @@ async def _judge(run: Run, progress: Progress, tool: Tool | None) -> Job | _Ask 
     return _Ask("approval", why) if why else job
 
 
-def _job(run: Run, progress: Progress, tool: Tool | None) -> Job:
+def _job(run: Run, progress: CallState, tool: Tool | None) -> ValidatedCall:
     """Raises ValueError, with words for the model, if the call may not be made."""
     state, unparsed = run.state, progress.call.unparsed
     if tool is None:
-        names = ", ".join(spec.name for spec in run.kit.setup.tools)
+        names = ", ".join(spec.name for spec in run.toolset.setup.tools)
         raise ValueError(f"There is no tool {progress.call.name[:80]!r}. Use one of: {names}.")
     if state.repeats.answer_only:
         raise ValueError("No tool may be called now. Give your answer.")
-    if not run.kit.setup.parallel and progress is not state.turn_calls[0]:
+    if not run.toolset.setup.parallel and progress is not state.turn_calls[0]:
         raise ValueError("Only one call a turn is allowed. Make this one next if need be.")
-    for extension in run.kit.extensions:
+    for extension in run.toolset.extensions:
         if why := extension.refusal(state, tool):
             raise ValueError(why)
     if unparsed == CUT_OFF:
@@ -96,10 +98,10 @@ def _job(run: Run, progress: Progress, tool: Tool | None) -> Job:
         harmless = tool.read_only or not tool.has_parameters
         if not (harmless and unparsed.strip() in ("", "null")):
             raise ValueError("The arguments were cut off, or are not a valid JSON object.")
-    return Job(progress, tool)
+    return ValidatedCall(progress, tool)
 
 
-def _is_done_already(run: Run, job: Job) -> bool:
+def _is_done_already(run: Run, job: ValidatedCall) -> bool:
     """It is the last write over again, or part of the last turn's writes over again."""
     state, latest = run.state, run.state.writes.latest
     if job.tool.effect != "write" or state.spent.steps <= state.writes.latest_step:
@@ -119,12 +121,14 @@ def _asked_for(run: Run) -> set[str]:
         signatures = set()
         for progress in run.state.turn_calls:
             with contextlib.suppress(KeyError, ValueError):
-                signatures.add(Job(progress, run.kit.tools[progress.call.name]).signature)
+                signatures.add(
+                    ValidatedCall(progress, run.toolset.tools[progress.call.name]).signature
+                )
         run.asked_for = run.state.spent.steps, signatures
     return signatures
 
 
-async def _needs_approval(run: Run, job: Job) -> str | None:
+async def _needs_approval(run: Run, job: ValidatedCall) -> str | None:
     tool, writes = job.tool, run.state.writes
     if tool.effect in ("write", "repeatable"):
         known = [writes.unsettled, writes.delegated]
@@ -134,7 +138,7 @@ async def _needs_approval(run: Run, job: Job) -> str | None:
             return "The same call was made before, and may already have taken effect."
         if run.state.conversation.untrusted:
             return "The conversation holds text from outsiders, which may have steered the model."
-        if run.parts.approve_writes:
+        if run.config.approve_writes:
             return "Every call that can change something needs approval."
     rule = tool.requires_approval
     try:
@@ -148,18 +152,18 @@ async def _needs_approval(run: Run, job: Job) -> str | None:
 
 def ask_about_interrupted_writes(run: Run) -> None:
     for progress in run.state.open_calls.values():
-        tool = run.kit.tools.get(progress.call.name)
+        tool = run.toolset.tools.get(progress.call.name)
         if progress.in_flight and not (progress.waiting or _safe_to_repeat(progress, tool)):
             run.ask(progress, "in_doubt", UNKNOWN)
 
 
-def _safe_to_repeat(progress: Progress, tool: Tool | None) -> bool:
+def _safe_to_repeat(progress: CallState, tool: Tool | None) -> bool:
     assert progress.started
     then, now = progress.started.effect, tool.effect if tool else "write"
     return then in ("read", "managed") or (then == "repeatable" and now == "repeatable")
 
 
-def close(progress: Progress, why: str, *, untrusted: bool = False) -> CallFinished:
+def close(progress: CallState, why: str, *, untrusted: bool = False) -> CallFinished:
     """The result of a call that is not going to run, or not again."""
     call, decided = progress.call, progress.decided
     if decided and decided.verdict == "settled":

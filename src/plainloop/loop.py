@@ -9,11 +9,12 @@ import random
 import time
 from collections.abc import Awaitable, Callable
 
-from plainloop import budget, compaction, context, gate, replies
+from plainloop import budget, compaction, gate, replies
 from plainloop.errors import ModelError, Stop
 from plainloop.events import Aside, Compacted, Noted, Outcome, RequestFailed
+from plainloop.execute import execute
+from plainloop.prompt import build_request
 from plainloop.run import Run
-from plainloop.tools.execute import execute
 
 MAX_REJECTIONS = 3
 MAX_RETRY_WAIT = 120
@@ -34,7 +35,7 @@ async def loop(run: Run, think: Callable[[Run], Awaitable[None]]) -> Outcome:
     while True:
         # Answer. An empty, cut-off or ill-formed one is sent back, but not for ever.
         if state.reply:
-            objection = replies.objection(state, run.kit)
+            objection = replies.objection(state, run.toolset)
             if not objection:
                 return "done"
             run.record(objection)
@@ -42,7 +43,7 @@ async def loop(run: Run, think: Callable[[Run], Awaitable[None]]) -> Outcome:
                 raise Stop(f"The model gave no usable answer. {objection.text}", "model_error")
 
         budget.check_time(state.budget, run.seconds)
-        run.parts.effects.between()  # a worker that shuts down hands the run over here
+        run.config.effects.between()  # a worker that shuts down hands the run over here
 
         # Act. The gate refuses bad calls, and holds back those that a person must decide.
         if state.open_calls:
@@ -80,7 +81,7 @@ async def request(run: Run, aside: Aside | None = None) -> None:
     try:
         await run.commit()
         start = time.perf_counter()
-        reply = await run.complete(context.build(run.state.conversation, intent), stream=not aside)
+        reply = await run.complete(build_request(run.state.conversation, intent), stream=not aside)
         await replies.receive(run, reply, intent, round(time.perf_counter() - start, 6))
         return
     except ModelError as error:

@@ -3,12 +3,16 @@
 import base64
 import copy
 import mimetypes
+import re
+from collections.abc import Collection, Hashable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import msgspec
 
+from plainloop._util.json_repair import parse_json
+from plainloop._util.text import Size, measure
 from plainloop.errors import SetupError
 
 Json = dict[str, Any]
@@ -147,3 +151,114 @@ class ModelInfo(Value, frozen=True):
     retries: int = 3
     prompted: bool = False  # tools are described, and called, in plain text
     overhead: int = 0  # at most this many input tokens are added on the way to the model
+
+
+_PDF_PAGE = re.compile(rb"/Type\s*/Page\b")
+
+
+def measure_message(message: Message) -> Size:
+    text = message.text + message.call_id
+    if message.calls or message.reasoning:
+        text += msgspec.json.encode((message.calls, message.reasoning)).decode()
+    size, parts = measure(text), 1 + len(message.calls)
+    pages = sum(map(_pages, message.media)) if message.media else 0
+    # The constants allow for the markers around a message and each call, and for each image.
+    return Size(size.tokens + 12 * parts + 1600 * pages, size.bound + 40 * parts + 5000 * pages)
+
+
+def _pages(media: Media) -> int:
+    if media.mime != "application/pdf":
+        return 1
+    # A PDF may compress its page list, and then its size is all there is to go by.
+    return len(_PDF_PAGE.findall(media.data)) or len(media.data) // 10_000 + 1
+
+
+CUT_OFF = "(cut off at the output limit)"
+
+# Ids end up in commands and URLs that people run, so a model does not get to pick odd ones.
+_PLAIN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,63}")
+
+
+def with_distinct_ids(calls: list[Call], taken: Collection[str]) -> tuple[Call, ...]:
+    """Providers repeat and omit ids. Theirs is kept only if it is plain and new."""
+    found: dict[str, Call] = {}
+    number = len(taken)
+    for call in calls:
+        while call.id in taken or call.id in found or not _PLAIN_ID.fullmatch(call.id):
+            number += 1
+            call = call.replace(id=f"call_{number}")
+        found[call.id] = call
+    return tuple(found.values())
+
+
+def parsed(call: Call) -> Call:
+    if call.unparsed is None:
+        return call
+    try:
+        arguments = parse_json(call.unparsed)
+        if isinstance(arguments, str):  # encoded twice
+            arguments = parse_json(arguments)
+    except ValueError:
+        return call
+    return Call(call.name, arguments, call.id) if isinstance(arguments, dict) else call
+
+
+class Request(Value, frozen=True):
+    """One prompt. Each call in `messages` is followed by its result, under a distinct id."""
+
+    instructions: str
+    messages: Sequence[Message]
+    tools: tuple[ToolSpec, ...] = ()
+    max_output: int = 8192  # the money ceiling rests on the model obeying this
+    answer_only: bool = False  # the tools stay listed, but must not be called
+    parallel: bool = True  # whether one reply may hold several calls
+    output_schema: Json | None = None  # what the answer must match; `instructions` says so too
+    # A model's scratch space. It is the same dict for as long as the prompt only grows.
+    cache: dict[Hashable, Any] = msgspec.field(default_factory=dict)
+
+
+class Reply(Value, frozen=True):
+    text: str = ""
+    calls: tuple[Call, ...] = ()
+    finish: Finish = "stop"
+    usage: Usage | None = None  # None if the provider did not report it
+    reasoning: Reasoning | None = None
+
+
+def as_openai(message: Message) -> Json:
+    item: Json = {"role": message.role, "content": message.text}
+    if message.role == "tool":
+        item["tool_call_id"] = message.call_id
+    elif message.media:
+        item["content"] = [{"type": "text", "text": message.text}, *map(media_part, message.media)]
+    if message.calls:
+        item["content"] = message.text or None
+        item["tool_calls"] = [
+            {
+                "id": call.id,
+                "type": "function",
+                # Always valid JSON, so that one broken call cannot break every later request.
+                "function": {
+                    "name": call.name,
+                    "arguments": msgspec.json.encode(call.arguments).decode(),
+                },
+            }
+            for call in message.calls
+        ]
+    return item
+
+
+def media_part(media: Media) -> Json:
+    if media.mime == "application/pdf":
+        return {
+            "type": "file",
+            "file": {"filename": media.name or "file.pdf", "file_data": media.url},
+        }
+    return {"type": "image_url", "image_url": {"url": media.url}}
+
+
+_UNSAFE_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
+
+
+def safe_name(name: str) -> str:
+    return _UNSAFE_IN_NAME.sub("_", name)[:64] or "_"

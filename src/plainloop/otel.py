@@ -5,13 +5,13 @@ from typing import Any
 import msgspec
 
 from plainloop import events
+from plainloop._util.aio import resolved
 from plainloop.agent import Agent, AnAgent
 from plainloop.errors import missing_extra
 from plainloop.events import Event
 from plainloop.messages import Call, Json
 from plainloop.models.providers import ALIASES, PROVIDERS
-from plainloop.runs import loading
-from plainloop.threads import resolved
+from plainloop.runs.load import load_state
 
 try:
     from opentelemetry import trace
@@ -65,7 +65,7 @@ class _Spans:
         if isinstance(event, events.Started):
             self._begin(event, event, "", {})
         elif isinstance(event, events.Resumed) and event.run_id not in self._runs:
-            state = await loading.load(self._agent.journal, event.run_id)
+            state = await load_state(self._agent.journal, event.run_id)
             calls = {call_id: progress.call for call_id, progress in state.open_calls.items()}
             self._begin(event, state.started, state.conversation.model.name, calls)
         elif run := self._runs.get(event.run_id):

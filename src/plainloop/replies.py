@@ -1,15 +1,21 @@
 """From what a model sent to what is stored: calls made sound, cost added, the guard heard."""
 
 from plainloop import budget
-from plainloop.calls import CUT_OFF, parsed, with_distinct_ids
 from plainloop.errors import Stop
 from plainloop.events import Noted, Replied, Requested
-from plainloop.kit import Kit
-from plainloop.messages import Call, Message, Usage
-from plainloop.protocol import Reply
-from plainloop.run import Run, screen
+from plainloop.messages import (
+    CUT_OFF,
+    Call,
+    Message,
+    Reply,
+    Usage,
+    measure_message,
+    parsed,
+    with_distinct_ids,
+)
+from plainloop.run import Run, apply_guards
 from plainloop.state import State
-from plainloop.text import measure_message
+from plainloop.tools.toolset import Toolset
 
 
 async def receive(run: Run, reply: Reply, intent: Requested, seconds: float) -> None:
@@ -20,11 +26,11 @@ async def receive(run: Run, reply: Reply, intent: Requested, seconds: float) -> 
     event = Replied(
         reply.text, calls, reply.finish, reply.reasoning, usage, cents, estimated, seconds
     )
-    if run.parts.guards:
+    if run.config.guards:
         try:
-            passed = await screen(run.parts, event)
+            passed = await apply_guards(run.config, event)
             screened = [
-                (await screen(run.parts, call)).replace(id=call.id) for call in passed.calls
+                (await apply_guards(run.config, call)).replace(id=call.id) for call in passed.calls
             ]
         except Stop:
             run.record(
@@ -38,7 +44,7 @@ async def receive(run: Run, reply: Reply, intent: Requested, seconds: float) -> 
     run.record(event)
 
 
-def objection(state: State, kit: Kit) -> Noted | None:
+def objection(state: State, toolset: Toolset) -> Noted | None:
     """Why a reply without calls cannot end the run, in words for the model."""
     reply = state.reply
     assert reply
@@ -52,12 +58,12 @@ def objection(state: State, kit: Kit) -> Noted | None:
         return Noted(
             "invalid", "Your call did not run. Make it as a tool call, with no other text."
         )
-    for extension in kit.extensions:
+    for extension in toolset.extensions:
         if noted := extension.objection(state):
             return noted
-    if kit.output:
+    if toolset.output:
         try:
-            kit.output.parse(state.answer)
+            toolset.output.parse(state.answer)
         except ValueError as error:
             return Noted("invalid", f"Your answer does not fit the schema: {error}. Send it again.")
     return None
@@ -66,7 +72,7 @@ def objection(state: State, kit: Kit) -> Noted | None:
 def _sound_calls(run: Run, reply: Reply) -> tuple[Call, ...]:
     if not reply.calls or reply.finish == "refused":
         return ()
-    calls = [parsed(call.replace(name=run.kit.own_name(call.name))) for call in reply.calls]
+    calls = [parsed(call.replace(name=run.toolset.own_name(call.name))) for call in reply.calls]
     if reply.finish == "length":
         # Even if it parses: some servers close the braces of a call that they cut off.
         calls[-1] = Call(calls[-1].name, {}, calls[-1].id, CUT_OFF)

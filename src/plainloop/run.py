@@ -1,4 +1,4 @@
-"""A run in progress: its state, its parts, and the way from an event to the journal."""
+"""A run in progress: its state, its config, and the way from an event to the journal."""
 
 import asyncio
 import copy
@@ -10,6 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from plainloop import budget
+from plainloop._util.aio import resolved
+from plainloop._util.redaction import describe
+from plainloop._util.text import one_line
 from plainloop.budget import Reservations
 from plainloop.effects import Effects
 from plainloop.errors import ModelError, SetupError, Stop
@@ -27,16 +30,13 @@ from plainloop.events import (
     Started,
     TextDelta,
 )
-from plainloop.feed import Feed
 from plainloop.journal import Journal, RunRecord
-from plainloop.kit import Kit
-from plainloop.messages import Call
-from plainloop.protocol import ChatModel, Reply, Request
-from plainloop.redaction import describe
-from plainloop.state import Progress, State
-from plainloop.text import one_line
-from plainloop.threads import resolved
+from plainloop.messages import Call, Reply, Request
+from plainloop.protocols import ChatModel
+from plainloop.runs.stream import EventStream
+from plainloop.state import CallState, State
 from plainloop.tools.tool import Context
+from plainloop.tools.toolset import Toolset
 
 log = logging.getLogger("plainloop")
 
@@ -47,28 +47,28 @@ Screened = TypeVar("Screened", bound=Event | Call)
 _LISTED = {Started, Queued, Resumed, Ended}  # the events that change a run's line in the list
 
 
-class Parts(NamedTuple):
+class RunConfig(NamedTuple):
     """What a run works with. A sub-agent's are its own, joined with its parent's."""
 
     journal: Journal
     context: Context
-    kit: Kit
+    toolset: Toolset
     model: ChatModel | None = None
     guards: tuple[Guard, ...] = ()
     watchers: tuple[OnEvent, ...] = ()
     approve_writes: bool = False
     effects: Effects = Effects()
-    feed: Feed | None = None
+    feed: EventStream | None = None
     parent: "Run | None" = None
 
 
 class Run:
-    def __init__(self, state: State, parts: Parts) -> None:
-        self.state, self.parts = state, parts
-        self.context, self.kit, self.model = parts.context, parts.kit, parts.model
-        self.above: list[Run] = [parts.parent, *parts.parent.above] if parts.parent else []
+    def __init__(self, state: State, config: RunConfig) -> None:
+        self.state, self.config = state, config
+        self.context, self.toolset, self.model = config.context, config.toolset, config.model
+        self.above: list[Run] = [config.parent, *config.parent.above] if config.parent else []
         self.reservations: Reservations = (
-            parts.parent.reservations if parts.parent else Reservations()
+            config.parent.reservations if config.parent else Reservations()
         )
         self.asked_for = 0, set[str]()  # a step, and what the gate has worked out about it
         self._earlier_failures = 0  # those of `state.failures` that came before a fallback
@@ -108,35 +108,39 @@ class Run:
             if not events:
                 return
             listing = self._listing() if self._relist else None
-            await self.parts.journal.append(events, listing, durable)
+            await self.config.journal.append(events, listing, durable)
             del self._unsaved[: len(events)]
             self._relist = False
-            if self.parts.feed or self.parts.watchers:
+            if self.config.feed or self.config.watchers:
                 for event in events:
                     await self._announce(event)
         finally:
             self._saving.release()
 
-    def ask(self, progress: Progress, kind: Question, why: str) -> None:
+    def ask(self, progress: CallState, kind: Question, why: str) -> None:
         """Put a question about a call to a person, under an id that no earlier one had."""
-        state, call_id, tool = self.state, progress.call.id, self.kit.tools.get(progress.call.name)
+        state, call_id, tool = (
+            self.state,
+            progress.call.id,
+            self.toolset.tools.get(progress.call.name),
+        )
         question_id = f"{call_id}@{state.seq}" if call_id in state.questions else call_id
         self.record(Asked(question_id, call_id, kind, why, tool.definition if tool else ""))
 
-    async def last_look(self) -> None:
+    async def raise_if_cancelled(self) -> None:
         """Before a write: a reader may yet walk away, or someone may have asked to cancel."""
-        if self.parts.feed or self.parts.watchers:
+        if self.config.feed or self.config.watchers:
             await self.commit()
-        if self.parts.feed:
-            await self.parts.feed.drained()
-        if await self.parts.journal.asked_to_cancel(self.top.state.id):
+        if self.config.feed:
+            await self.config.feed.drained()
+        if await self.config.journal.asked_to_cancel(self.top.state.id):
             raise Stop("It was cancelled.", "cancelled")
 
     async def choose_model(self) -> None:
         """Note the model and its prices, whenever they differ from those on record."""
         assert self.model
         try:
-            info = await self.parts.effects.prepare(self.model, self)
+            info = await self.config.effects.prepare(self.model, self)
             budget.require_price(self.state.budget, info)
         except SetupError as error:
             raise Stop(str(error), "model_error") from error
@@ -152,9 +156,11 @@ class Run:
     async def complete(self, request: Request, *, stream: bool) -> Reply:
         self._streamed = False
         # With a guard, text streams only once it has passed.
-        live = stream and self.parts.feed and not (self.parts.guards or self.above)
+        live = stream and self.config.feed and not (self.config.guards or self.above)
         try:
-            reply = await self.parts.effects.complete(self, request, self._stream if live else None)
+            reply = await self.config.effects.complete(
+                self, request, self._stream if live else None
+            )
         except (ModelError, Stop):
             raise
         except Exception as error:
@@ -168,9 +174,9 @@ class Run:
             self._stream(text)
 
     def _stream(self, text: str) -> None:
-        if text and self.parts.feed:
+        if text and self.config.feed:
             self._streamed = True
-            self.parts.feed.put(TextDelta(text, run_id=self.context.run_id))
+            self.config.feed.put(TextDelta(text, run_id=self.context.run_id))
 
     async def _announce(self, event: Event) -> None:
         if isinstance(event, (Replied, Routed)) and event.calls:
@@ -178,9 +184,9 @@ class Run:
         elif isinstance(event, (Decided, Started)):
             event = copy.deepcopy(event)
         # A stream ends with an Ended that carries the result, and holds no other.
-        if self.parts.feed and not isinstance(event, Ended):
-            self.parts.feed.put(event)
-        for on_event in self.parts.watchers:
+        if self.config.feed and not isinstance(event, Ended):
+            self.config.feed.put(event)
+        for on_event in self.config.watchers:
             try:
                 await resolved(on_event(event))
             except (Exception, SystemExit):
@@ -209,13 +215,13 @@ class Run:
         )
 
 
-async def screen(parts: Parts, event: Screened) -> Screened:
+async def apply_guards(config: RunConfig, event: Screened) -> Screened:
     """What the guards make of an event. A guard that fails stops the run."""
     try:
-        for guard in parts.guards:
+        for guard in config.guards:
             if isinstance(event, Event):
-                event = event.replace(run_id=parts.context.run_id)
-            passed = await resolved(guard(event, parts.context))
+                event = event.replace(run_id=config.context.run_id)
+            passed = await resolved(guard(event, config.context))
             passed = event if passed is None else passed
             if type(passed) is not type(event):
                 raise TypeError(f"it returned {type(passed).__name__} for a {type(event).__name__}")

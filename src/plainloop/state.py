@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from plainloop.conversation import Conversation
+from plainloop._util.text import format_call, shorten
 from plainloop.events import (
     Asked,
     CallFinished,
@@ -41,8 +41,8 @@ from plainloop.events import (
     Started,
 )
 from plainloop.messages import Call, Message, Usage, Value
+from plainloop.prompt import Conversation
 from plainloop.repeats import Repeats
-from plainloop.text import shorten, spell_call
 from plainloop.writes import Writes
 
 UNKNOWN = "The call was started, but its outcome is unknown: it may or may not have taken effect."
@@ -69,7 +69,7 @@ class Spent(Value, frozen=True):
 _NOTHING = Spent()
 
 
-class Progress(msgspec.Struct, eq=False):
+class CallState(msgspec.Struct, eq=False):
     """How far one call has got."""
 
     call: Call
@@ -103,7 +103,9 @@ class Progress(msgspec.Struct, eq=False):
         """The model's own call stays in the conversation, so its result says what really ran."""
         if not self.corrected:
             return ""
-        return f"[A person changed the call to {spell_call(self.call.name, self.call.arguments)}]\n"
+        return (
+            f"[A person changed the call to {format_call(self.call.name, self.call.arguments)}]\n"
+        )
 
     def as_message(self) -> Message:
         call, result = self.call, self.finished
@@ -143,10 +145,10 @@ class State:
         self.rejections = 0  # answers in a row that were sent back
 
         # Its calls.
-        self.calls: dict[str, Progress] = {}  # every call of the run, in order
-        self.turn_calls: list[Progress] = []  # those of the latest reply
-        self.open_calls: dict[str, Progress] = {}  # those of them with no result yet
-        self.questions: dict[str, Progress] = {}  # by the id of each Asked
+        self.calls: dict[str, CallState] = {}  # every call of the run, in order
+        self.turn_calls: list[CallState] = []  # those of the latest reply
+        self.open_calls: dict[str, CallState] = {}  # those of them with no result yet
+        self.questions: dict[str, CallState] = {}  # by the id of each Asked
         self.repeats = Repeats()
         self.writes = Writes(started.unsettled)
         self.delegated = _NOTHING  # by the sub-agents that have finished
@@ -277,7 +279,7 @@ class State:
             self.conversation.add(Message("assistant", event.answer, "model"))
 
     def _open(self, calls: Iterable[Call]) -> None:
-        self.turn_calls = [Progress(call) for call in calls]
+        self.turn_calls = [CallState(call) for call in calls]
         self.open_calls = {progress.call.id: progress for progress in self.turn_calls}
         self.calls |= self.open_calls
 
@@ -373,7 +375,7 @@ class State:
                 total += progress.child.total(reserved=reserved)
         return total
 
-    def walk(self, *, open_only: bool = False) -> Iterator[tuple[str, "State", Progress]]:
+    def walk(self, *, open_only: bool = False) -> Iterator[tuple[str, "State", CallState]]:
         """Each call here and in sub-agents, with the prefix of its questions' ids, and its run."""
         for progress in (self.open_calls if open_only else self.calls).values():
             yield "", self, progress
@@ -384,7 +386,7 @@ class State:
     def waits(self) -> bool:
         return any(progress.waiting for *_, progress in self.walk(open_only=True))
 
-    def adopt(self, progress: Progress, child: "State") -> None:
+    def adopt(self, progress: CallState, child: "State") -> None:
         progress.child = child
         if progress.finished:
             self.delegated += child.total(reserved=True)

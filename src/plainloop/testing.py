@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from plainloop._util.text import measure
 from plainloop.errors import ModelError
-from plainloop.messages import Call, ModelInfo, Rate, Usage
-from plainloop.protocol import OnText, Reply, Request
-from plainloop.text import measure, measure_message
+from plainloop.messages import Call, ModelInfo, Rate, Reply, Request, Usage, measure_message
+from plainloop.protocols import OnText
 
 Line = str | Call | list[Call] | Reply | Exception
 

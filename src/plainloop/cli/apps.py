@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
+from plainloop._util.redaction import describe
 from plainloop.agent import Agent
 from plainloop.errors import PlainloopError, SetupError
 from plainloop.journal import open_journal
 from plainloop.models.model import Model
-from plainloop.redaction import describe
 
 _APP = re.compile(
     r"(?P<file>.+\.py)(?::(?P<name>\w+))?|(?P<module>[\w.]+):(?P<attribute>\w+)", re.I
@@ -68,7 +68,9 @@ def _find(app: str) -> Agent:
     if name in agents or (not name and "agent" in agents):
         return agents[name or "agent"]
     if not name:  # the one that the others work for
-        members = [m for each in agents.values() if each.fixed_kit for m in each.fixed_kit.members]
+        members = [
+            m for each in agents.values() if each.fixed_toolset for m in each.fixed_toolset.members
+        ]
         agents = {key: each for key, each in agents.items() if each not in members}
     if not agents:
         raise SetupError(f"{app} has no agent: add a line such as agent = Agent(tools=[...]).")

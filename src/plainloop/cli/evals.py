@@ -11,14 +11,14 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from plainloop._util.aio import block_on
+from plainloop._util.text import printable
 from plainloop.agent import Agent
-from plainloop.background import block_on
 from plainloop.cli import apps, running
 from plainloop.cli.options import Commands, add_command
 from plainloop.cli.terminal import out, out_either, out_json, say
 from plainloop.errors import SetupError
-from plainloop.runs import loading
-from plainloop.text import printable
+from plainloop.runs.load import load_state
 
 if TYPE_CHECKING:  # each command imports what it needs, so that the others start fast
     from plainloop.evals import Report
@@ -84,7 +84,7 @@ def export(args: argparse.Namespace) -> int:
 
         async def line(run_id: str) -> str:
             if args.cases:
-                state = await loading.load(agent.journal, run_id)
+                state = await load_state(agent.journal, run_id)
                 return json.dumps(cases.case_from(state), ensure_ascii=False)
             return recordings.as_line(await recordings.recording_of(agent.journal, run_id))
 

@@ -6,12 +6,12 @@ import logging
 import signal
 from typing import TYPE_CHECKING
 
+from plainloop._util.redaction import redact
 from plainloop.cli import apps
 from plainloop.cli.options import Commands, add_command
 from plainloop.cli.terminal import out_either, say
 from plainloop.errors import SetupError
 from plainloop.journal import default_store, is_in_memory, is_postgres
-from plainloop.redaction import redact
 
 if TYPE_CHECKING:
     from plainloop.agent import Agent
@@ -50,7 +50,7 @@ def worker(args: argparse.Namespace) -> int:
 
 
 async def _work(agents: "list[Agent]", concurrency: int) -> None:
-    from plainloop.worker import Worker
+    from plainloop.worker.worker import Worker
 
     hand, loop = Worker(agents, concurrency), asyncio.get_running_loop()
 
@@ -77,7 +77,7 @@ def copy(args: argparse.Namespace) -> int:
     url = args.target or args.store or default_store()
     if not is_postgres(url):
         raise SetupError("Write it as: plainloop copy store.db postgresql://host/database")
-    from plainloop.journal.copying import copy_store
+    from plainloop.worker.copying import copy_store
 
     added = asyncio.run(copy_store(args.source, url))
     out_either(args.json, added, "Runs copied: {runs}. Facts: {facts}.".format(**added))

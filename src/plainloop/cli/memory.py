@@ -5,10 +5,10 @@ import logging
 from datetime import datetime
 from typing import TYPE_CHECKING
 
+from plainloop._util.text import one_line
 from plainloop.cli.options import Commands, add_command
 from plainloop.cli.terminal import out, out_either, out_json, say
 from plainloop.errors import SetupError
-from plainloop.text import one_line
 
 if TYPE_CHECKING:
     from plainloop.memory import Fact, Memory

@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from plainloop._util.json_repair import parse_json
 from plainloop.errors import SetupError
-from plainloop.tools.repair import parse_json
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 Command = Callable[[argparse.Namespace], int]

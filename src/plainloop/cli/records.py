@@ -5,16 +5,16 @@ import itertools
 import re
 from datetime import datetime, timedelta
 
+from plainloop._util.aio import block_on
+from plainloop._util.text import one_line
 from plainloop.agent import Agent
-from plainloop.background import block_on
 from plainloop.cli.options import Commands, add_command
 from plainloop.cli.terminal import out, out_either, out_json
 from plainloop.errors import SetupError
 from plainloop.events import Asked, Event, Replied
-from plainloop.runs import lifecycle
-from plainloop.runs.loading import unknown_run
-from plainloop.text import one_line
-from plainloop.trace import lines_for, requests_of
+from plainloop.runs.drive import delete_runs
+from plainloop.runs.load import unknown_run
+from plainloop.runs.trace import lines_for, requests_of
 
 _UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
@@ -118,7 +118,7 @@ def delete(args: argparse.Namespace) -> int:
                 raise unknown_run(run_id)
         if args.runs:  # all at once, since each deletion rewrites the file
             named = [r for each in set(args.runs) for r in agent.runs(id=each, **filters)]
-            block_on(lifecycle.delete(agent.journal, named))
+            block_on(delete_runs(agent.journal, named))
             count = len(named)
         else:
             count = agent.delete(**filters)

@@ -18,7 +18,7 @@ from plainloop.cli.terminal import Follower, out, out_json, say
 from plainloop.errors import SetupError
 from plainloop.events import Event
 from plainloop.models.model import Model
-from plainloop.result import Result
+from plainloop.runs.result import Result
 
 STATUS = {"done": 0, "escalated": 1, "running": 1, "pending": 3}
 
@@ -101,7 +101,7 @@ def _resume(args: argparse.Namespace, **decisions: Any) -> int:
 
 
 def load_agent(args: argparse.Namespace, *, default_local: bool) -> Agent:
-    args.app = args.app or "plainloop.starter:agent"
+    args.app = args.app or "plainloop.cli.starter:agent"
     agent = apps.load(args.app, args.store, args.model)
     if agent.model is None and default_local:
         say('Using the embedded model "local", which is for trying things out.')

@@ -7,8 +7,8 @@ import secrets
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
+from plainloop._util.aio import block_on
 from plainloop.agent import Agent
-from plainloop.background import block_on
 from plainloop.cli import apps
 from plainloop.cli.options import Commands, add_command
 from plainloop.cli.terminal import out, say

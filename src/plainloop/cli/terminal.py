@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
+from plainloop._util.text import printable
 from plainloop.events import Ended, Event, TextDelta
-from plainloop.result import Result
-from plainloop.text import printable
-from plainloop.trace import lines_for
+from plainloop.runs.result import Result
+from plainloop.runs.trace import lines_for
 
 
 def say(text: str, end: str = "\n") -> None:
@@ -39,7 +39,7 @@ class Follower:
 
     def __init__(self) -> None:
         self.run_id = ""
-        self.shown = ""  # the text that is last on the screen
+        self.shown = ""  # the text that is last on the apply_guards
 
     def follow(self, events: Iterable[Event]) -> Result:
         # Text is not known to be the answer until its reply ends, so it streams as progress.

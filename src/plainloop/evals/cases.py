@@ -6,9 +6,8 @@ from msgspec import UNSET, Meta, field
 
 from plainloop.errors import Reason, SetupError
 from plainloop.events import Outcome
-from plainloop.history import as_openai
-from plainloop.messages import Json, Value
-from plainloop.state import Progress, State
+from plainloop.messages import Json, Value, as_openai
+from plainloop.state import CallState, State
 
 Text = Annotated[str, Meta(pattern=r"\S")]
 
@@ -77,7 +76,7 @@ def case_from(state: State) -> Json:
     return {key: value for key, value in case.items() if value}
 
 
-def _listed(state: State, progress: Progress) -> Json | None:
+def _listed(state: State, progress: CallState) -> Json | None:
     call, finished, decided = progress.call, progress.finished, progress.decided
     if progress.corrected:  # the model is held to what it said itself
         said = (each for message in state.conversation.messages for each in message.calls)

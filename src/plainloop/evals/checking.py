@@ -7,30 +7,30 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from plainloop._util.aio import blocking
+from plainloop._util.text import measure, one_line
 from plainloop.agent import Agent, altered
-from plainloop.background import blocking
 from plainloop.budget import Limits
 from plainloop.effects import Effects
 from plainloop.errors import PlainloopError, SetupError, ToolError
 from plainloop.evals import wording
 from plainloop.evals.cases import Case, RecallCase
 from plainloop.evals.files import Cases, File, read_cases
-from plainloop.evals.sandbox import team_of, unlogged
-from plainloop.flows import Flow
+from plainloop.evals.isolation import team_of, unlogged
+from plainloop.extensions.flows import Flow
+from plainloop.extensions.memory import MAX_FACT_TOKENS, OTHER_MEMORY_TOKENS
+from plainloop.extensions.subagents import Delegate
 from plainloop.journal import is_in_memory
-from plainloop.kit import Kit
-from plainloop.messages import Call, Value
+from plainloop.messages import Call, Reply, Value
 from plainloop.models.model import Model
-from plainloop.protocol import Reply, with_fallbacks
-from plainloop.remembering import MAX_FACT_TOKENS, OTHER_MEMORY_TOKENS
-from plainloop.result import Result
+from plainloop.protocols import with_fallbacks
 from plainloop.run import Run
-from plainloop.runs import starting
-from plainloop.teams import Delegate
+from plainloop.runs.result import Result
+from plainloop.runs.start import start_run
 from plainloop.testing import Line, ScriptedModel
-from plainloop.text import measure, one_line
-from plainloop.tools.job import Job
+from plainloop.tools.job import ValidatedCall
 from plainloop.tools.tool import Context, Tool
+from plainloop.tools.toolset import Toolset
 
 MAX_STEPS = 1000
 MAX_MEMORY_TOKENS = 4000
@@ -94,14 +94,14 @@ async def acheck(agent: Agent, *cases: Cases) -> list[Check]:
 
 check = blocking(acheck)
 
-Team = list[tuple[Agent, Kit]]
+Team = list[tuple[Agent, Toolset]]
 
 
-def _shown(agent: Agent, kit: Kit) -> list[Tool]:
+def _shown(agent: Agent, toolset: Toolset) -> list[Tool]:
     """The user's tools that a model reads about. In a flow it sees only the @tool nodes."""
     if isinstance(agent, Flow):
         return list(dict.fromkeys(n.do for n in agent.graph.nodes.values() if type(n.do) is Tool))
-    return [t for t in kit.tools.values() if t.effect != "managed" or isinstance(t, Delegate)]
+    return [t for t in toolset.tools.values() if t.effect != "managed" or isinstance(t, Delegate)]
 
 
 def _wording(team: Team) -> Iterator[Check]:
@@ -124,7 +124,7 @@ def _wording(team: Team) -> Iterator[Check]:
 
 
 class _NoTools(Effects):
-    async def invoke(self, run: Run, job: Job, context: Callable[[], Context]) -> Any:
+    async def invoke(self, run: Run, job: ValidatedCall, context: Callable[[], Context]) -> Any:
         raise ToolError("No tool runs in a check.")
 
 
@@ -134,7 +134,7 @@ async def _probe(
     """The state of a scripted run with these tools, and the agent's guard and deps."""
     options = {"name": agent.name, "guard": agent.guard, "deps": agent.deps, "store": ":memory:"}
     probe = altered(Agent(model, tools=tools, **options | limits), effects=_NoTools())
-    return await starting.start(probe, sample.goal, None, user=sample.user)
+    return await start_run(probe, sample.goal, None, user=sample.user)
 
 
 async def _survival(team: Team, sample: Case) -> list[Check]:
@@ -149,10 +149,10 @@ async def _survival(team: Team, sample: Case) -> list[Check]:
 
     malformed, unknown = [], []
     lead = team[0][0]
-    for member, kit in team:
+    for member, toolset in team:
         member = member.replace(guard=member.guard or lead.guard, deps=member.deps or lead.deps)
         unknown += await attempt(member, [], Call("no_such_tool"))
-        for tool in (tool for tool in _shown(member, kit) if tool.effect != "managed"):
+        for tool in (tool for tool in _shown(member, toolset) if tool.effect != "managed"):
             malformed += await attempt(member, [tool], Call(tool.name, unparsed='{"cut": "of'))
             wrong: dict[str, Any] = {
                 name: [[]] if schema.get("type") == "object" else {"wrong": []}
@@ -223,9 +223,9 @@ def _with_any_key(model: Any) -> Any:
 def _marks(team: Team) -> Iterator[Check]:
     ungated, trusted, excused = [], [], []
     gated = {member for member, _ in team if member.approve_writes}
-    for member, kit in team:
-        gated |= set(kit.members) if member in gated else set()
-        for tool in (tool for tool in kit.tools.values() if tool.effect != "managed"):
+    for member, toolset in team:
+        gated |= set(toolset.members) if member in gated else set()
+        for tool in (tool for tool in toolset.tools.values() if tool.effect != "managed"):
             if wording.looks_like_a_write(tool) and not tool.requires_approval:
                 if tool.read_only:
                     ungated.append(f"{tool.name} looks like a write: take read_only=True off it.")

@@ -6,9 +6,8 @@ from operator import attrgetter
 
 import msgspec
 
-from plainloop.messages import Message
-from plainloop.protocol import Request
-from plainloop.text import spell_call
+from plainloop._util.text import format_call
+from plainloop.messages import Message, Request
 
 MAX_LINES = 60
 WIDTH = 200
@@ -54,7 +53,7 @@ def _lines(text: str | None) -> list[str]:
 
 def _message(message: Message) -> str:
     lines = [f"{message.role}{'' if message.ok else ' (failed)'}: {message.text}"]
-    lines += [f"({call.id}) {spell_call(call.name, call.arguments)}" for call in message.calls]
+    lines += [f"({call.id}) {format_call(call.name, call.arguments)}" for call in message.calls]
     lines += [repr(part) for part in (*message.media, message.reasoning) if part]
     return "\n".join(lines)
 

@@ -9,23 +9,23 @@ from typing import Any
 
 import msgspec
 
+from plainloop._util.aio import blocking
+from plainloop._util.text import head
 from plainloop.agent import Agent, altered
-from plainloop.background import blocking
-from plainloop.context import Instructions
 from plainloop.errors import SetupError
 from plainloop.evals import matching, report
 from plainloop.evals.cases import Case, RecallCase
 from plainloop.evals.files import Cases, File, read_cases
-from plainloop.evals.purse import EMPTY, Paying, Purse
+from plainloop.evals.isolation import team_of, unlogged
+from plainloop.evals.purse import EMPTY, Paying, SharedBudget
 from plainloop.evals.recall import try_recalls
 from plainloop.evals.report import Attempt, CaseReport, Report
-from plainloop.evals.sandbox import team_of, unlogged
 from plainloop.evals.staging import Stage
-from plainloop.protocol import ChatModel
-from plainloop.result import Result
-from plainloop.text import head
+from plainloop.prompt import Instructions
+from plainloop.protocols import ChatModel
+from plainloop.runs.result import Result
+from plainloop.runs.trace import lines_for
 from plainloop.tools.tool import Tool
-from plainloop.trace import lines_for
 
 JUDGE = Instructions.only(
     "You grade the work of an assistant. Say briefly whether its answer meets the rubric, then "
@@ -72,7 +72,7 @@ async def aevaluate(
         concurrency = 1 if model.partition(":")[0].lower() == "local" else 8
     _check_options(repeat, concurrency, at_least, at_most)
     cases = cases if isinstance(cases, str | os.PathLike) else list(cases)
-    evaluation = _Evaluation(agent, Purse(max_cost_cents), judge, deps)
+    evaluation = _Evaluation(agent, SharedBudget(max_cost_cents), judge, deps)
     listed = await evaluation.read(cases)
     if not (baseline is None or isinstance(baseline, Report)):
         baseline = report.read_report(baseline)
@@ -111,7 +111,7 @@ def _check_options(repeat: int, concurrency: int, *thresholds: Mapping[str, floa
 
 
 class _Evaluation:
-    def __init__(self, agent: Agent, purse: Purse, judge: str | ChatModel | None, deps: Any):
+    def __init__(self, agent: Agent, purse: SharedBudget, judge: str | ChatModel | None, deps: Any):
         self.agent, self.purse, self.deps = agent, purse, deps
         model = judge or agent.model
         self.judge = Agent(model, instructions=JUDGE, output=VERDICT, store=":memory:", max_steps=3)
@@ -123,8 +123,8 @@ class _Evaluation:
         listed = read_cases(cases)
         agent = self.agent if self.deps is None else self.agent.replace(deps=lambda _: self.deps)
         for user in dict.fromkeys(case.user for case in listed if isinstance(case, Case)):
-            for member, kit in await team_of(agent, user):
-                self.tools = kit.tools | self.tools
+            for member, toolset in await team_of(agent, user):
+                self.tools = toolset.tools | self.tools
                 self.memory = member.memory if self.memory is None else self.memory
                 if model := (agent.model if member is agent else member.own_model):
                     await self.purse.prepare(model)

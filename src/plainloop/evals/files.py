@@ -12,11 +12,11 @@ from typing import Any
 import msgspec
 import yaml
 
+from plainloop._util.text import one_line
 from plainloop.errors import SetupError
 from plainloop.evals.cases import Case, ListedCall, RecallCase
-from plainloop.history import read_history
 from plainloop.messages import Json
-from plainloop.text import one_line
+from plainloop.runs.history import read_history
 
 File = str | os.PathLike[str]
 Cases = File | Iterable[Json]

@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
+from plainloop._util.text import format_call, one_line, plain
 from plainloop.evals.cases import Case, ListedCall
 from plainloop.messages import Call, Json
-from plainloop.state import Progress, State
-from plainloop.text import one_line, plain, spell_call
+from plainloop.state import CallState, State
 from plainloop.tools.render import render
 from plainloop.tools.tool import Tool
 
@@ -63,7 +63,7 @@ def unmade(
     return [wanted for index, wanted in enumerate(listed) if not pair(index, set())]
 
 
-def was_made(progress: Progress) -> bool:
+def was_made(progress: CallState) -> bool:
     """It passed validation, whether it then ran or waited for a person."""
     return bool(progress.started or progress.asked)
 
@@ -99,4 +99,4 @@ def wrong_answer(case: Case, answer: str) -> list[str]:
 
 
 def _spell(call: Call | ListedCall) -> str:
-    return one_line(spell_call(call.name, call.arguments), 300)
+    return one_line(format_call(call.name, call.arguments), 300)

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from html import escape
 
+from plainloop._util.text import printable
 from plainloop.evals.report import Attempt, CaseReport, Report
-from plainloop.text import printable
 
 HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">

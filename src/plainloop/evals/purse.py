@@ -4,17 +4,17 @@ from plainloop import budget
 from plainloop.effects import Effects
 from plainloop.errors import ModelError, Stop
 from plainloop.events import Budget, Requested
-from plainloop.messages import ModelInfo, Usage
-from plainloop.protocol import ChatModel, OnText, Reply, Request
+from plainloop.extensions.subagents import NO_LIMIT
+from plainloop.messages import ModelInfo, Reply, Request, Usage
+from plainloop.protocols import ChatModel, OnText
 from plainloop.run import Run
 from plainloop.state import Spent
-from plainloop.teams import NO_LIMIT
 
 EMPTY = "The evaluation reached its money ceiling: raise max_cost_cents."
 USUAL_INPUT_TOKENS = 2000
 
 
-class Purse:
+class SharedBudget:
     def __init__(self, max_cost_cents: float | None) -> None:
         default = NO_LIMIT.replace(max_cost_cents=Budget().max_cost_cents)
         self.ceiling = budget.with_limits(default, {"max_cost_cents": max_cost_cents})
@@ -37,7 +37,7 @@ class Purse:
 class Paying(Effects):
     """The effects of one run, which pays from a shared purse."""
 
-    def __init__(self, purse: Purse) -> None:
+    def __init__(self, purse: SharedBudget) -> None:
         self.purse = purse
         self.went_short = False
 

@@ -5,11 +5,11 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
+from plainloop._util.redaction import describe
 from plainloop.errors import SetupError
 from plainloop.evals.cases import RecallCase
 from plainloop.evals.report import Attempt
 from plainloop.memory import Memory
-from plainloop.redaction import describe
 
 RANKS_READ = 100
 

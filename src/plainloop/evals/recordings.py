@@ -7,7 +7,6 @@ from typing import Literal
 
 import msgspec
 
-from plainloop import context
 from plainloop.errors import SetupError, UnknownRun
 from plainloop.evals.files import File, read_text
 from plainloop.events import (
@@ -25,9 +24,9 @@ from plainloop.events import (
     StoredEvent,
 )
 from plainloop.journal import Journal
-from plainloop.messages import ModelInfo, Value
-from plainloop.protocol import Request
-from plainloop.runs import loading
+from plainloop.messages import ModelInfo, Request, Value
+from plainloop.prompt import build_request
+from plainloop.runs.load import read_with_thread
 from plainloop.state import State, folding
 
 OWN_STOPS = ("asked", "repeating", "context")  # the loop comes to these again by itself
@@ -43,7 +42,7 @@ class Recording(Value, frozen=True, omit_defaults=False):
 
 
 async def recording_of(journal: Journal, run_id: str) -> Recording:
-    events = await loading.read_with_thread(journal, run_id)
+    events = await read_with_thread(journal, run_id)
     members: dict[str, list[Event]] = {}
     unread = [[event for event in events if event.run_id == run_id]]
     while unread:
@@ -114,7 +113,7 @@ class Tape:
                 if self.exchanges and not self.exchanges[-1].outcome:  # a crash cut it off
                     before = self.exchanges.pop().before + before
                 conversation = self.state.conversation
-                request = context.build(conversation, event)
+                request = build_request(conversation, event)
                 self.exchanges.append(Exchange(request, event, conversation.model, before))
                 before = deque()
             elif isinstance(event, Compacted):

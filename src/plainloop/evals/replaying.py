@@ -5,29 +5,29 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from plainloop import context
+from plainloop._util.aio import blocking, resolved
+from plainloop._util.redaction import describe
+from plainloop._util.text import format_call
 from plainloop.agent import Agent
-from plainloop.background import blocking
-from plainloop.conversation import Conversation
 from plainloop.effects import Effects
 from plainloop.errors import ModelError, SetupError, Stop
 from plainloop.evals.differences import between
 from plainloop.evals.files import File
+from plainloop.evals.isolation import as_returned, forgetful_memory, isolated, unlogged
 from plainloop.evals.recordings import OWN_STOPS, Recording, Tape, recordings_of
-from plainloop.evals.sandbox import as_returned, forgetful_memory, sandboxed, unlogged
 from plainloop.events import CallFinished, Decided, Ended, Event, Goal, Replied, Resumed
-from plainloop.messages import ModelInfo, Value
+from plainloop.extensions.subagents import NO_LIMIT
+from plainloop.messages import ModelInfo, Reply, Request, Value
 from plainloop.models.model import Model
-from plainloop.protocol import ChatModel, OnText, Reply, Request, with_fallbacks
-from plainloop.redaction import describe
+from plainloop.prompt import Conversation, build_request
+from plainloop.protocols import ChatModel, OnText, with_fallbacks
 from plainloop.run import Guard, Run
-from plainloop.runs import lifecycle, starting, wiring
-from plainloop.state import Progress, State, fold
-from plainloop.teams import NO_LIMIT
+from plainloop.runs import wiring
+from plainloop.runs.drive import run_to_end
+from plainloop.runs.start import begin
+from plainloop.state import CallState, State, fold
 from plainloop.testing import ScriptedModel
-from plainloop.text import spell_call
-from plainloop.threads import resolved
-from plainloop.tools.job import Job
+from plainloop.tools.job import ValidatedCall
 from plainloop.tools.render import render
 from plainloop.tools.tool import Context
 
@@ -76,7 +76,7 @@ class _Playback(Effects):
             raise SetupError(f"Run {started.run_id} is a sub-agent's: replay {started.parent}.")
         if goal and not self.recorded.unstarted:
             parts: Any = {"model": agent.model or ScriptedModel(()), "journal": _Scratch()}
-            agent = sandboxed(agent, lambda guard: _Guard(guard, self), effects=self, **parts)
+            agent = isolated(agent, lambda guard: _Guard(guard, self), effects=self, **parts)
             with contextlib.suppress(Stop):
                 self._compare_ends(await self._drive(agent, goal, deps))
         return Replayed(self.recording.run, not self.difference, self.requests, self.difference)
@@ -93,9 +93,9 @@ class _Playback(Effects):
             self._differ(self.recorded, f"today it cannot start: {describe(error)}")
         earlier = [event for event in self.recording.events if event.run_id != started.run_id]
         conversation = fold(earlier).conversation if earlier else Conversation()
-        run = starting.begin(started, goal, parts, conversation)
+        run = begin(started, goal, parts, conversation)
         while True:
-            await lifecycle.drive(run, agent.think)
+            await run_to_end(run, agent.think)
             if self.difference or not await self._resume(run):
                 return run.state
 
@@ -112,13 +112,13 @@ class _Playback(Effects):
                 news.setdefault(state, [])
                 news.setdefault(asker, []).append(decided.replace(id=asked.id))
         for asker, decisions in news.items():
-            writer = run if asker is state else Run(asker, run.parts)
+            writer = run if asker is state else Run(asker, run.config)
             for event in (Resumed(asker.budget), *decisions):
                 writer.record(event)
             await writer.commit()
         return bool(news)
 
-    def _decision(self, state: State, progress: Progress) -> Decided | None:
+    def _decision(self, state: State, progress: CallState) -> Decided | None:
         then = self.call_then(state.id, progress.call.id)
         if not (then and then.asked):
             if then and then.started:
@@ -128,7 +128,7 @@ class _Playback(Effects):
             return Decided("", "approved", arguments=then.call.arguments)
         return then.decided
 
-    def call_then(self, run_id: str, call_id: str) -> Progress | None:
+    def call_then(self, run_id: str, call_id: str) -> CallState | None:
         tape = self.tapes.get(run_id)
         return tape.state.calls.get(call_id) if tape else None
 
@@ -146,8 +146,8 @@ class _Playback(Effects):
         while before and isinstance(ended := before.popleft(), Ended):
             run.record(ended)
             run.record(Resumed(run.state.budget))
-            if run.parts.parent:
-                self._pass_over_pauses(run.parts.parent)
+            if run.config.parent:
+                self._pass_over_pauses(run.config.parent)
 
     async def complete(self, run: Run, request: Request, on_text: OnText | None) -> Reply:
         state, tape = run.state, self.tapes.get(run.state.id)
@@ -158,7 +158,7 @@ class _Playback(Effects):
         then, intent = tape.exchanges.popleft(), state.request
         if intent and intent.aside and then.intent.aside:  # the notes came from the memory
             aside = intent.aside.replace(notes=then.intent.aside.notes)
-            request = context.build(state.conversation, intent.replace(aside=aside))
+            request = build_request(state.conversation, intent.replace(aside=aside))
         names = _names(run.model)
         name = then.model.name if not names or then.model.name in names else names[0]
         if diff := between(then.request, request, then.model.name, name):
@@ -172,7 +172,7 @@ class _Playback(Effects):
             raise ModelError(reply.error, "overflow", window=reply.window)
         raise ModelError("It failed then too.", "transient", retry_after=0)
 
-    async def invoke(self, run: Run, job: Job, context: Callable[[], Context]) -> Any:
+    async def invoke(self, run: Run, job: ValidatedCall, context: Callable[[], Context]) -> Any:
         state, then = run.state, self.call_then(run.state.id, job.call.id)
         if not (then and then.started and then.finished):
             self._run_out(state, f"today it would run {_spell(job.progress)}, which did not run")
@@ -186,7 +186,7 @@ class _Playback(Effects):
         if not (digest and result.status == "ok") or settled:
             return result.replace(digest=None, max_tokens=None)
         # Today's digest is tried, unless a guard has rewritten what it would read.
-        if not ((run.parts.guards or result.media) and result.digest):
+        if not ((run.config.guards or result.media) and result.digest):
             with contextlib.suppress(Exception):
                 shown = await resolved(digest(as_returned(job.tool, result.value)))
                 result = result.replace(digest=render(shown).text or "(empty)")
@@ -231,8 +231,8 @@ class _Playback(Effects):
         raise Stop("It differs from the recording.", "cancelled")
 
 
-def _spell(progress: Progress) -> str:
-    return spell_call(progress.call.name, progress.call.arguments)
+def _spell(progress: CallState) -> str:
+    return format_call(progress.call.name, progress.call.arguments)
 
 
 def _names(model: Any) -> list[str]:

@@ -11,18 +11,19 @@ from plainloop.agent import Agent
 from plainloop.errors import ToolError
 from plainloop.evals import matching
 from plainloop.evals.cases import Case, ListedCall
-from plainloop.evals.purse import Paying, Purse
+from plainloop.evals.isolation import as_returned, forgetful_memory, isolated
+from plainloop.evals.purse import Paying, SharedBudget
 from plainloop.evals.recall import scratch_memory
-from plainloop.evals.sandbox import as_returned, forgetful_memory, sandboxed
 from plainloop.events import CallFinished, CallStarted, Event
+from plainloop.execute import finish
+from plainloop.extensions.subagents import Delegate
 from plainloop.journal import open_journal
 from plainloop.messages import Call
 from plainloop.run import Run
-from plainloop.runs import resuming, starting
-from plainloop.state import Progress, State
-from plainloop.teams import Delegate
-from plainloop.tools.execute import finish
-from plainloop.tools.job import Job
+from plainloop.runs.resume import continue_run
+from plainloop.runs.start import start_run
+from plainloop.state import CallState, State
+from plainloop.tools.job import ValidatedCall
 from plainloop.tools.render import render
 from plainloop.tools.tool import Context, Tool
 
@@ -30,7 +31,7 @@ RECORDED = "Accepted. The call was recorded, and has nothing to return."
 
 
 class Stage(Paying):
-    def __init__(self, case: Case, purse: Purse, tools: dict[str, Tool]) -> None:
+    def __init__(self, case: Case, purse: SharedBudget, tools: dict[str, Tool]) -> None:
         super().__init__(purse)
         self.case, self.tools = case, tools
         self.events: list[Event] = []
@@ -42,12 +43,12 @@ class Stage(Paying):
 
     async def play(self, agent: Agent, deps: Any) -> State:
         case, journal = self.case, open_journal(":memory:")
-        agent = sandboxed(agent, wrap_member=self._member, journal=journal, effects=self)
+        agent = isolated(agent, wrap_member=self._member, journal=journal, effects=self)
         agent.on_event = self.events.append
         given = {"user": case.user, "deps": deps}
-        state = await starting.start(agent, case.goal, None, history=case.history, **given)
+        state = await start_run(agent, case.goal, None, history=case.history, **given)
         while state.waits() and (decisions := self._decide(state)):
-            state = await resuming.take_up(agent, state.id, by="evaluation", **decisions, **given)
+            state = await continue_run(agent, state.id, by="evaluation", **decisions, **given)
         return state
 
     def unmade(self, state: State) -> list[ListedCall]:
@@ -80,7 +81,7 @@ class Stage(Paying):
                 return self._endings[number]
         return None
 
-    async def invoke(self, run: Run, job: Job, context: Callable[[], Context]) -> Any:
+    async def invoke(self, run: Run, job: ValidatedCall, context: Callable[[], Context]) -> Any:
         listed = self._listing(job.call)
         if listed and listed.result is not UNSET:
             return as_returned(job.tool, copy.deepcopy(listed.result))
@@ -94,7 +95,7 @@ class Stage(Paying):
         """A sub-agent really runs, unless the case gives its result."""
         really = copy.copy(member).perform
 
-        async def perform(run: Run, progress: Progress, arguments: dict[str, Any]) -> None:
+        async def perform(run: Run, progress: CallState, arguments: dict[str, Any]) -> None:
             listed = None if progress.child else self._listing(progress.call)
             if not listed or listed.denied is not None:
                 return await really(run, progress, arguments)

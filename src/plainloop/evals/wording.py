@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
+from plainloop._util.text import measure
 from plainloop.messages import Json
-from plainloop.text import measure
 from plainloop.tools.tool import Tool
 
 

@@ -122,13 +122,13 @@ def is_in_memory(journal: Journal) -> bool:
 
 def open_journal(store: Store) -> Journal:
     """Touches no disk: that waits for the first use."""
-    from plainloop.journal.sqlite import SQLiteJournal
+    from plainloop.journal.sqlite.journal import SQLiteJournal
 
     store = default_store() if store is None else store
     if isinstance(store, str | os.PathLike):
         path = os.fspath(store)
         if is_postgres(path):
-            from plainloop.journal.postgres import PostgresJournal
+            from plainloop.journal.postgres.journal import PostgresJournal
 
             return PostgresJournal(path)
         if "://" in path or not path:

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Self, Unpack
 
+from plainloop._util.aio import in_thread
+from plainloop._util.redaction import redact
 from plainloop.errors import SetupError, missing_extra
 from plainloop.mcp import config
-from plainloop.redaction import redact
-from plainloop.threads import in_thread
 from plainloop.tools.tool import Marks, Tool
 
 if TYPE_CHECKING:

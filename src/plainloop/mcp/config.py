@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 from yarl import URL
 
+from plainloop._util.json_repair import parse_json
+from plainloop._util.redaction import conceal, redact
 from plainloop.errors import SetupError
-from plainloop.redaction import conceal, redact
-from plainloop.tools.repair import parse_json
 
 Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Mapping[str, Any]
 

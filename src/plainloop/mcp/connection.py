@@ -22,13 +22,13 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp_types.methods import validate_server_result
 from yarl import URL
 
-from plainloop.background import loop_named
+from plainloop._util.aio import loop_named
+from plainloop._util.redaction import describe, redact
+from plainloop._util.text import one_line
 from plainloop.errors import SetupError
 from plainloop.mcp.config import Entry
 from plainloop.mcp.process import stdio
 from plainloop.models.proxies import proxy_for
-from plainloop.redaction import describe, redact
-from plainloop.text import one_line
 
 T = TypeVar("T")
 log = logging.getLogger("plainloop")

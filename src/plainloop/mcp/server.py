@@ -10,11 +10,11 @@ from typing import Any
 
 from mcp import Client, MCPError, SessionNotFoundError, types
 
+from plainloop._util.redaction import redact
 from plainloop.errors import SetupError, ToolError
 from plainloop.mcp.config import Entry
 from plainloop.mcp.connection import Connection, at_home, explain
 from plainloop.messages import Media
-from plainloop.redaction import redact
 
 _REFUSALS = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
 

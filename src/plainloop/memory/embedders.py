@@ -8,11 +8,11 @@ from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from plainloop._util.aio import call_either, in_thread
+from plainloop._util.text import head
 from plainloop.errors import ModelError, SetupError
 from plainloop.memory.index import mean_and_spread, similarity
 from plainloop.models.model import Model
-from plainloop.text import head
-from plainloop.threads import call_either, in_thread
 
 MAX_TOKENS = 480  # many embedding models refuse more than 512
 PROBE = "Which model turns this sentence into a vector? 这句话是哪个模型变成向量的？"

@@ -12,16 +12,15 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
-from plainloop.background import blocking
+from plainloop._util.aio import blocking, in_thread
+from plainloop._util.redaction import describe
+from plainloop._util.text import encodable, measure, plain
 from plainloop.errors import ModelError, SetupError, StoreError
 from plainloop.memory.embedders import PROBE, Embedder
 from plainloop.memory.index import Index
 from plainloop.memory.store import Fact, Row, open_store
 from plainloop.memory.words import telling_terms, terms
 from plainloop.models.model import Model
-from plainloop.redaction import describe
-from plainloop.text import encodable, measure, plain
-from plainloop.threads import in_thread
 
 MAX_CHARACTERS = 100_000  # of a fact; and of a query, the part that is read
 MAX_NAME = 500

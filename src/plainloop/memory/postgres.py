@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from plainloop.journal.server import Server, check_url, start
+from plainloop.journal.postgres.server import Server, check_url, start
 from plainloop.memory.sql import SQLStore, Step
 
 SCHEMA = """

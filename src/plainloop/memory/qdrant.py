@@ -14,10 +14,10 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import msgspec
 from qdrant_client import QdrantClient, models
 
+from plainloop._util.aio import in_thread
+from plainloop._util.redaction import conceal, describe
 from plainloop.errors import StoreError
 from plainloop.memory.store import Changes, Row
-from plainloop.redaction import conceal, describe
-from plainloop.threads import in_thread
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -9,9 +9,9 @@ import sqlite3
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from plainloop.journal.database import Database, transaction
+from plainloop._util.aio import in_thread
+from plainloop.journal.sqlite.database import Database, transaction
 from plainloop.memory.store import Changes, Row
-from plainloop.threads import in_thread
 
 T = TypeVar("T")
 Step = tuple[str, Sequence[Sequence[object]]]  # a statement, and the values for each time it runs

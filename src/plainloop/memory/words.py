@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 import snowballstemmer
 
-from plainloop.text import plain
+from plainloop._util.text import plain
 
 MAX_QUERY_TERMS = 64
 CROWD = 1000  # facts that share a term

@@ -3,9 +3,9 @@
 import base64
 from typing import Any, ClassVar
 
-from plainloop.messages import Call, Finish, Json, Media, Message, Usage
+from plainloop.messages import Call, Finish, Json, Media, Message, Reply, Request, Usage
 from plainloop.models.wire import Part, Reader, Wire, as_text, decode, named, raw, typed_event
-from plainloop.protocol import OnText, Reply, Request
+from plainloop.protocols import OnText
 
 MIN_THINKING = 1024
 

@@ -3,12 +3,11 @@
 from typing import Any
 
 from plainloop.errors import ModelError
-from plainloop.history import as_openai, media_part
-from plainloop.messages import Json, Media, Message
+from plainloop.messages import Json, Media, Message, Request, as_openai, media_part
 from plainloop.models import schemas
 from plainloop.models.chat_replies import ChatReader
 from plainloop.models.wire import Reader, Wire, named, raw
-from plainloop.protocol import OnText, Request
+from plainloop.protocols import OnText
 
 _NOTED = raw({"role": "assistant", "content": "Noted."})
 

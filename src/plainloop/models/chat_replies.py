@@ -5,10 +5,10 @@ from typing import Any
 import msgspec
 
 from plainloop.errors import ModelError
-from plainloop.messages import Call, Finish, Json, Reasoning
+from plainloop.messages import Call, Finish, Json, Reasoning, Reply
 from plainloop.models.markup import split_thinking
 from plainloop.models.wire import Reader, Wire, as_text, openai_usage
-from plainloop.protocol import OnText, Reply
+from plainloop.protocols import OnText
 
 _FINISH: dict[str, Finish] = {
     "length": "length",

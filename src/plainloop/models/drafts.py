@@ -12,9 +12,8 @@ from itertools import accumulate, takewhile
 from statistics import fmean
 from typing import NamedTuple
 
-from plainloop.messages import Call, Json, ToolSpec
+from plainloop.messages import Call, Json, Request, ToolSpec
 from plainloop.models.markup import CALL, END_CALL
-from plainloop.protocol import Request
 
 MAX_CALLS = 12  # greedy decoding can go round in circles
 

@@ -6,7 +6,7 @@ import msgspec
 
 from plainloop.errors import ModelError
 from plainloop.models.endpoint import resolve
-from plainloop.models.http import Address
+from plainloop.models.http import HttpClient
 from plainloop.models.model import Model
 
 # Words can answer meanwhile, so a recall sits through no long wait.
@@ -29,7 +29,7 @@ async def embed(model: Model, texts: list[str]) -> list[list[float]]:
     url = at.url.with_path(f"{at.url.path.rstrip('/')}/embeddings", keep_query=True)
     options = {"model": at.model, "encoding_format": "float", **model.options}
     headers = at.headers | (options.pop("extra_headers", None) or {})
-    address = Address(url, headers, min(model.timeout or TIMEOUT, TIMEOUT))
+    address = HttpClient(url, headers, min(model.timeout or TIMEOUT, TIMEOUT))
     size = 256 if url.host == "api.openai.com" else 10  # DashScope refuses 11
     vectors = []
     for start in range(0, len(texts), size):
@@ -40,7 +40,7 @@ async def embed(model: Model, texts: list[str]) -> list[list[float]]:
     return vectors
 
 
-async def _post(address: Address, body: bytes, retries: int) -> bytes:
+async def _post(address: HttpClient, body: bytes, retries: int) -> bytes:
     attempt = 0
     while True:
         try:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from yarl import URL
 
+from plainloop._util.redaction import conceal
 from plainloop.errors import SetupError
 from plainloop.models.providers import COMPATIBLE, PROVIDERS, Provider, split_name
-from plainloop.redaction import conceal
 
 
 class Endpoint(NamedTuple):

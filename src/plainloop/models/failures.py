@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
+from plainloop._util.redaction import redact
+from plainloop._util.text import one_line
 from plainloop.errors import FailureKind, ModelError
-from plainloop.redaction import redact
-from plainloop.text import one_line
 
 _OVERFLOW = re.compile(
     r"context_length_exceeded|exceeds the context window|prompt is too long|maximum context length"

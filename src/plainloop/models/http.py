@@ -13,12 +13,12 @@ import aiohttp
 from aiohttp.http import HttpProcessingError, RawResponseMessage
 from yarl import URL
 
+from plainloop._util.redaction import describe
 from plainloop.errors import ModelError, SetupError
 from plainloop.models.connections import Pool, pool_for
 from plainloop.models.failures import classify
 from plainloop.models.proxies import proxy_for
 from plainloop.models.sse import EventParser
-from plainloop.redaction import describe
 
 OnEvent = Callable[[bytes], None]
 
@@ -29,7 +29,7 @@ _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _NO_LIMITS = aiohttp.ClientTimeout()
 
 
-class Address:
+class HttpClient:
     """A URL to post to, with its headers and its proxy."""
 
     def __init__(self, url: URL, headers: dict[str, str], timeout: float | None) -> None:

@@ -5,12 +5,12 @@ import threading
 from importlib.util import find_spec
 from pathlib import Path
 
+from plainloop._util.aio import in_thread
 from plainloop.errors import ModelError, SetupError, missing_extra
-from plainloop.messages import Json, ModelInfo, Rate
+from plainloop.messages import Json, ModelInfo, Rate, Reply, Request
 from plainloop.models.engine import Engine
 from plainloop.models.prompted import overhead
-from plainloop.protocol import OnText, Reply, Request
-from plainloop.threads import in_thread
+from plainloop.protocols import OnText
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_WINDOW = 8192  # memory for the whole window is taken at the start

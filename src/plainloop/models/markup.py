@@ -3,9 +3,9 @@
 import json
 import re
 
-from plainloop.messages import Call
-from plainloop.protocol import OnText, Reply
-from plainloop.tools.repair import parse_json
+from plainloop._util.json_repair import parse_json
+from plainloop.messages import Call, Reply
+from plainloop.protocols import OnText
 
 THINK, END_THINK, CALL, END_CALL = "<think>", "</think>", "<tool_call>", "</tool_call>"
 _NAME = re.compile(r"""["']name["']\s*:\s*["']([^"']{1,128})["']""")

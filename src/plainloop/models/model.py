@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 
+from plainloop._util.redaction import conceal
 from plainloop.errors import ModelError, SetupError
-from plainloop.messages import Json, ModelInfo, Rate
+from plainloop.messages import Json, ModelInfo, Rate, Reply, Request
 from plainloop.models import markup, prompted
 from plainloop.models.providers import MCT, split_name
-from plainloop.protocol import ChatModel, OnText, Reply, Request
-from plainloop.redaction import conceal
+from plainloop.protocols import ChatModel, OnText
 
 if TYPE_CHECKING:
     from plainloop.models.endpoint import Endpoint
@@ -34,7 +34,7 @@ _NO_TOOL_SUPPORT = re.compile(
 )
 _STALE_STATE = re.compile(r"different conversation|invalid .?signature|encrypted.content", re.I)
 # What no table can know, such as the model behind a deployment's name, a refusal tells us.
-_LESSONS: dict[str, Json] = {
+_PROVIDER_OVERRIDES: dict[str, Json] = {
     r"tools with reasoning_effort are not supported": {"wire": "responses"},
     r"use .?max_completion_tokens": {"cap": MCT},
     r"response_format|text\.format|output_config\.format|json.schema|grammar": {"json_mode": ""},
@@ -178,7 +178,7 @@ class Model:
     def _adapt(self, wire: "Wire", request: Request, error: ModelError, *, in_text: bool) -> bool:
         """Change what we send, if the refusal says how. Whether another attempt is worth it."""
         said = str(error)
-        for pattern, changes in _LESSONS.items():
+        for pattern, changes in _PROVIDER_OVERRIDES.items():
             row = wire.provider._replace(**changes)
             if error.kind == "fatal" and row != wire.provider and re.search(pattern, said, re.I):
                 self._connect(wire.endpoint._replace(provider=row))

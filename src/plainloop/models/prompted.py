@@ -6,10 +6,9 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby, zip_longest
 
-from plainloop.messages import Call, Json, Message, ToolSpec
+from plainloop._util.text import measure
+from plainloop.messages import Call, Json, Message, Request, ToolSpec
 from plainloop.models.markup import CALL, END_CALL
-from plainloop.protocol import Request
-from plainloop.text import measure
 
 # The tags and the list of calls are those that SmolLM2 was trained on. Larger models follow any.
 INTRODUCTION = """\

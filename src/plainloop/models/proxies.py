@@ -6,8 +6,8 @@ import urllib.request
 
 from yarl import URL
 
+from plainloop._util.redaction import conceal
 from plainloop.errors import SetupError
-from plainloop.redaction import conceal
 
 
 def proxy_for(url: URL) -> URL | None:

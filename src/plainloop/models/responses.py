@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from plainloop.messages import Call, Finish, Json, Media, Message
+from plainloop.messages import Call, Finish, Json, Media, Message, Reply, Request
 from plainloop.models.wire import (
     Part,
     Reader,
@@ -14,7 +14,7 @@ from plainloop.models.wire import (
     raw,
     typed_event,
 )
-from plainloop.protocol import OnText, Reply, Request
+from plainloop.protocols import OnText
 
 
 class ResponsesWire(Wire):

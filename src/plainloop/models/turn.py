@@ -9,15 +9,14 @@ from typing import Any
 import msgspec
 from yarl import URL
 
-from plainloop.calls import parsed
-from plainloop.messages import Call, Json, ToolSpec, Usage
+from plainloop.messages import Call, Json, Reply, Request, ToolSpec, Usage, parsed
 from plainloop.models import drafts
 from plainloop.models.engine import Engine
-from plainloop.models.http import Address
+from plainloop.models.http import HttpClient
 from plainloop.models.markup import CALL, lift_calls
 from plainloop.models.model import Model
 from plainloop.models.prompted import rewrite
-from plainloop.protocol import OnText, Reply, Request
+from plainloop.protocols import OnText
 
 _LIKE_A_SPECIAL_TOKEN = re.compile(r"<[^<>\s\"\\]{1,60}>|\[/?[A-Z_]{2,60}\]")
 _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}  # a grammar leaves no room
@@ -145,7 +144,7 @@ class Turn:
 
     async def _post(self, path: str, body: Json) -> Any:
         headers = {"Authorization": f"Bearer {self._engine.key}"}
-        address = Address(URL(self._engine.url + path), headers, self._timeout)
+        address = HttpClient(URL(self._engine.url + path), headers, self._timeout)
         return json.loads(await address.post(msgspec.json.encode(body), lambda event: None) or b"")
 
 

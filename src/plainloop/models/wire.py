@@ -9,15 +9,25 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from plainloop._util.redaction import describe
 from plainloop.errors import ModelError
-from plainloop.messages import Call, Finish, Json, Message, Reasoning, ToolSpec, Usage
+from plainloop.messages import (
+    Call,
+    Finish,
+    Json,
+    Message,
+    Reasoning,
+    Reply,
+    Request,
+    ToolSpec,
+    Usage,
+)
 from plainloop.models import schemas
 from plainloop.models.endpoint import Endpoint
 from plainloop.models.failures import classify
-from plainloop.models.http import Address
+from plainloop.models.http import HttpClient
 from plainloop.models.markup import split_thinking
-from plainloop.protocol import OnText, Reply, Request
-from plainloop.redaction import describe
+from plainloop.protocols import OnText
 
 # A piece of a reply, with the provider's own fields for it. None is all the provider's own.
 Part = tuple[str | Call | None, Json]
@@ -90,7 +100,7 @@ class Wire(ABC):
         url = base_url.with_path(path + self.path)
         self.origin = f"{url.with_user(None)} {model}"  # see Reasoning
         headers = self.headers | endpoint.headers | self.options.pop("extra_headers", {})
-        self._address = Address(url.with_query(base_url.query), headers, timeout)
+        self._address = HttpClient(url.with_query(base_url.query), headers, timeout)
 
     @abstractmethod
     def reader(self, on_text: OnText | None) -> Reader: ...

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from plainloop._util.text import encodable
 from plainloop.errors import SetupError, Stop
 from plainloop.events import Decided
 from plainloop.messages import Json
-from plainloop.result import Pending, Result
-from plainloop.run import Parts, screen
-from plainloop.state import Progress, State
-from plainloop.text import encodable
+from plainloop.run import RunConfig, apply_guards
+from plainloop.runs.result import Pending, Result
+from plainloop.state import CallState, State
 from plainloop.tools.render import render
 
 Named = str | Pending
@@ -24,7 +24,7 @@ class Decision(NamedTuple):
     event: Decided
 
     @property
-    def progress(self) -> Progress:
+    def progress(self) -> CallState:
         return self.state.questions[self.event.id]
 
     @property
@@ -57,7 +57,7 @@ def read(
     return [_locate(state, event) for event in decided.values()]
 
 
-async def check(decision: Decision, parts: Parts) -> None:
+async def check(decision: Decision, config: RunConfig) -> None:
     """Raise SetupError, before anything is recorded, if a decision cannot be carried out."""
     event, progress = decision.event, decision.progress
     assert progress.asked
@@ -67,9 +67,9 @@ async def check(decision: Decision, parts: Parts) -> None:
         return
     call = progress.call.replace(arguments=event.arguments)
     try:
-        if tool := parts.kit.tools.get(call.name):
+        if tool := config.toolset.tools.get(call.name):
             tool.validate(call.arguments)
-        if (await screen(parts, call)).arguments != call.arguments:
+        if (await apply_guards(config, call)).arguments != call.arguments:
             raise Stop("it would change them")
     except ValueError as error:
         raise SetupError(f"{error} Corrected arguments replace all of the old ones.") from None

@@ -10,8 +10,8 @@ from html.parser import HTMLParser
 from ipaddress import IPv4Address, IPv4Network, IPv6Network, ip_address, ip_network
 from typing import Any
 
+from plainloop._util.aio import in_thread
 from plainloop.errors import SetupError, ToolError, Transient
-from plainloop.threads import in_thread
 from plainloop.tools.tool import Tool, tool
 
 MAX_BYTES = 2_000_000

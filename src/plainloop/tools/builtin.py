@@ -3,11 +3,11 @@
 from typing import TYPE_CHECKING, Any
 
 from plainloop import compaction
+from plainloop._util.text import head
 from plainloop.errors import Stop
 from plainloop.events import CallFinished, CallStarted, Effect
 from plainloop.messages import Call, Json
-from plainloop.state import Progress
-from plainloop.text import head
+from plainloop.state import CallState
 from plainloop.tools.tool import Tool
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ class ManagedTool(Tool):
     def effect(self) -> Effect:
         return "managed"
 
-    async def perform(self, run: "Run", progress: Progress, arguments: dict[str, Any]) -> None:
+    async def perform(self, run: "Run", progress: CallState, arguments: dict[str, Any]) -> None:
         run.record(CallStarted(progress.call.id, self.name, "managed"))
         await self.fn(run, progress.call, **arguments)
 

@@ -7,13 +7,13 @@ from functools import cached_property
 from typing import Any
 
 from plainloop.events import CallFinished, Status
-from plainloop.state import Progress
+from plainloop.state import CallState
 from plainloop.tools.render import render
 from plainloop.tools.tool import Tool
 
 
-class Job:
-    def __init__(self, progress: Progress, tool: Tool) -> None:
+class ValidatedCall:
+    def __init__(self, progress: CallState, tool: Tool) -> None:
         """Raises ValueError, with words for the model, if the arguments are not valid."""
         self.progress, self.call, self.tool = progress, progress.call, tool
         self.arguments = self.fresh_arguments()

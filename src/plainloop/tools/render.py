@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import msgspec
 import pydantic_core
 
+from plainloop._util.text import encodable
 from plainloop.messages import Media
-from plainloop.text import encodable
 
 MAX_CHARACTERS = 100_000_000
 

@@ -12,7 +12,7 @@ import msgspec
 
 from plainloop.errors import SetupError
 from plainloop.messages import Json
-from plainloop.tools import shapes
+from plainloop.tools.schema import Validator, validator_for_type
 
 _EMPTY = inspect.Parameter.empty
 _CHINESE_HEADING = re.compile(r"^参数(?:说明)?[:：] *$", re.MULTILINE)
@@ -32,7 +32,7 @@ class Context(msgspec.Struct, frozen=True):
 
 
 class Parameter(NamedTuple):
-    shape: shapes.Shape
+    shape: Validator
     default: Callable[[], Any] | None
 
 
@@ -92,7 +92,7 @@ def is_context(fn: Callable[..., Any], parameter: inspect.Parameter) -> bool:
     return annotation is Context or Context in get_args(annotation)
 
 
-def read(fn: Callable[..., Any], parameters: list[inspect.Parameter]) -> tuple[str, shapes.Shape]:
+def read(fn: Callable[..., Any], parameters: list[inspect.Parameter]) -> tuple[str, Validator]:
     """The description, and the shape of the arguments."""
     description, texts = _read_docstring(fn)
     fields: dict[str, Parameter] = {}
@@ -112,7 +112,7 @@ def read(fn: Callable[..., Any], parameters: list[inspect.Parameter]) -> tuple[s
     schema = {"type": "object", "properties": properties, "required": required}
     if definitions:
         schema["$defs"] = definitions
-    return description, shapes.Shape(schema, functools.partial(_convert, fields))
+    return description, Validator(schema, functools.partial(_convert, fields))
 
 
 def _parameter(fn: Callable[..., Any], parameter: inspect.Parameter, text: str | None) -> Parameter:
@@ -129,7 +129,7 @@ def _parameter(fn: Callable[..., Any], parameter: inspect.Parameter, text: str |
             default = functools.partial(note.get_default, call_default_factory=True)
             value = note.default
 
-    shape = shapes.of_type(annotation)
+    shape = validator_for_type(annotation)
     schema = shape.schema | ({"description": text} if text else {})
     shown = getattr(value, "value", value)  # of an enum
     if isinstance(shown, str | int) or (isinstance(shown, float) and abs(shown) < float("inf")):

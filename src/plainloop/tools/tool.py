@@ -20,11 +20,12 @@ from typing import (
 
 import msgspec
 
+from plainloop._util.aio import BlockingCall, resolved
 from plainloop.errors import SetupError, ToolError
 from plainloop.events import Effect
 from plainloop.messages import Json
-from plainloop.threads import BlockingCall, resolved
-from plainloop.tools import shapes, signature
+from plainloop.tools import signature
+from plainloop.tools.schema import Validator, validator_for_arguments
 from plainloop.tools.signature import Context
 
 if TYPE_CHECKING:
@@ -177,12 +178,12 @@ class Tool:
 
     # Read on first use and not when decorating, so that a type may be defined further down.
     @functools.cached_property
-    def _interface(self) -> tuple[str, shapes.Shape]:
+    def _interface(self) -> tuple[str, Validator]:
         if self._schema is None:
             given = [p for p in self._parameters if p.name not in self._context_names]
             description, shape = signature.read(self.fn, given)
             return self._description or description, shape
-        return self._description or "", shapes.of_arguments(self.name, self._schema)
+        return self._description or "", validator_for_arguments(self.name, self._schema)
 
     @functools.cached_property
     def _parameters(self) -> list[inspect.Parameter]:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from plainloop._util.aio import resolved
+from plainloop._util.redaction import conceal
 from plainloop.errors import SetupError
 from plainloop.journal import RunRecord
-from plainloop.redaction import conceal
-from plainloop.threads import resolved
 
 
 class Caller(NamedTuple):

@@ -13,10 +13,10 @@ from plainloop.evals.cases import case_from
 from plainloop.events import Event, Outcome, Replied, RequestFailed, TextDelta
 from plainloop.journal import RunRecord
 from plainloop.messages import Json, Usage
-from plainloop.result import Action, Pending
-from plainloop.runs import loading
+from plainloop.runs.load import load_state
+from plainloop.runs.result import Action, Pending
 from plainloop.web.runner import START, Live, Place
-from plainloop.web.visit import HEARTBEAT, Endpoint, Visit, as_json, event_stream, frame
+from plainloop.web.visit import HEARTBEAT, Endpoint, RequestContext, as_json, event_stream, frame
 
 _PUBLIC = ("outcome", "answer")
 
@@ -103,7 +103,7 @@ class Run(Struct):
     changed: bool = False
 
 
-async def start(visit: Visit, body: Start) -> Response:
+async def start(visit: RequestContext, body: Start) -> Response:
     """Start a run. You get 202 at once; with `wait`, its result; with `stream`, its events."""
     live = await visit.start(body.goal, body.history, body.user, body.thread, body.given())
     if body.stream:
@@ -111,17 +111,17 @@ async def start(visit: Visit, body: Start) -> Response:
     return as_json(await _view(visit, live.run_id, wait=body.wait), 200 if body.wait else 202)
 
 
-async def runs(visit: Visit, asked: Listing) -> list[RunRecord]:
+async def runs(visit: RequestContext, asked: Listing) -> list[RunRecord]:
     """List runs, newest first. For the next page, give the last id as `before`."""
     return await visit.agent.aruns(**msgspec.structs.asdict(asked))
 
 
-async def run(visit: Visit) -> Json:
+async def run(visit: RequestContext) -> Json:
     """A run's result so far."""
     return await _view(visit, visit.run.id)
 
 
-async def follow(visit: Visit, asked: Following) -> Response:
+async def follow(visit: RequestContext, asked: Following) -> Response:
     """A run's events, after `Last-Event-ID` or `after`. The last has the type `Result`."""
     last = visit.request.headers.get("last-event-id") or asked.after
     if not (place := re.fullmatch(r"(?:(\d{1,12})(?:\.(\d{1,12}))?)?", last)):
@@ -130,28 +130,28 @@ async def follow(visit: Visit, asked: Following) -> Response:
     return event_stream(_frames(visit, visit.run.id, after))
 
 
-async def approve(visit: Visit, body: Approve) -> Json:
+async def approve(visit: RequestContext, body: Approve) -> Json:
     """Let a waiting call run; with `arguments`, as corrected. A call in doubt runs again."""
     return await _decide(visit, body, approve={body.call: body.arguments})
 
 
-async def deny(visit: Visit, body: Deny) -> Json:
+async def deny(visit: RequestContext, body: Deny) -> Json:
     """Refuse a waiting call. The model is told the reason."""
     return await _decide(visit, body, deny={body.call: body.reason})
 
 
-async def settle(visit: Visit, body: Settle) -> Json:
+async def settle(visit: RequestContext, body: Settle) -> Json:
     """Record what a call in doubt really did. It does not run again."""
     return await _decide(visit, body, results={body.call: body.result})
 
 
-async def resume(visit: Visit, body: Resume) -> Json:
+async def resume(visit: RequestContext, body: Resume) -> Json:
     """Go on after an escalation, with new totals. With `seq`, only if it has that many events."""
     changed = await visit.runner.resume(visit.run.id, (), body.seq, **body.given())
     return await _view(visit, visit.run.id, wait=body.wait) | {"changed": changed}
 
 
-async def cancel(visit: Visit, body: Cancel) -> Json:
+async def cancel(visit: RequestContext, body: Cancel) -> Json:
     """Stop a run, withdraw its questions, or close its escalation. `seq` is as for resuming."""
     # Whether an escalation has been dealt with is for staff to say.
     allowed = visit.caller.staff or visit.run.outcome != "escalated"
@@ -159,26 +159,26 @@ async def cancel(visit: Visit, body: Cancel) -> Json:
     return await _view(visit, visit.run.id) | {"changed": changed}
 
 
-async def case(visit: Visit) -> Response:
+async def case(visit: RequestContext) -> Response:
     """The run as a file of one case, for `plainloop eval`."""
-    state = await loading.load(visit.agent.journal, visit.run.id)
+    state = await load_state(visit.agent.journal, visit.run.id)
     headers = {"Content-Disposition": f'attachment; filename="case-{state.id}.jsonl"'}
     return Response(msgspec.json.encode(case_from(state)) + b"\n", 200, headers, "application/json")
 
 
-async def forget(visit: Visit) -> Json:
+async def forget(visit: RequestContext) -> Json:
     """Delete a remembered fact for good."""
     memory, fact_id = visit.agent.memory, visit.request.path_params["fact"]
     return {"changed": hasattr(memory, "aforget") and bool(await memory.aforget(fact_id))}
 
 
-async def _decide(visit: Visit, body: Approve | Deny | Settle, **decision: Any) -> Json:
+async def _decide(visit: RequestContext, body: Approve | Deny | Settle, **decision: Any) -> Json:
     run_id, by = visit.run.id, visit.caller.name or body.by or "web"
     changed = await visit.runner.resume(run_id, [body.call], None, by=by, **decision)
     return await _view(visit, run_id, wait=body.wait) | {"changed": changed}
 
 
-async def _view(visit: Visit, run_id: str, *, wait: bool = False) -> Json:
+async def _view(visit: RequestContext, run_id: str, *, wait: bool = False) -> Json:
     if wait:
         await visit.runner.wait(run_id)
     result = await visit.agent.aresult(run_id)
@@ -187,7 +187,7 @@ async def _view(visit: Visit, run_id: str, *, wait: bool = False) -> Json:
 
 
 async def _frames(
-    visit: Visit, run_id: str, after: Place, live: Live | None = None
+    visit: RequestContext, run_id: str, after: Place, live: Live | None = None
 ) -> AsyncIterator[bytes]:
     shown_id, staff = visit.app.access.id_for(visit.caller, run_id), visit.caller.staff
     async for batch in visit.runner.follow(run_id, after, live):

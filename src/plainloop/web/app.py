@@ -13,13 +13,13 @@ from starlette.routing import Mount, Route, Router
 from starlette.staticfiles import StaticFiles
 from starlette.types import Message, Receive, Scope, Send
 
+from plainloop._util.redaction import redact
 from plainloop.agent import Agent
 from plainloop.errors import RunBusy, SetupError, StoreError, UnknownRun
-from plainloop.redaction import redact
 from plainloop.web import api, completions, openapi, pages
 from plainloop.web.access import Access, Login
 from plainloop.web.runner import Runner
-from plainloop.web.visit import Visit, as_json, failure
+from plainloop.web.visit import RequestContext, as_json, failure
 
 log = logging.getLogger("plainloop.web")
 
@@ -111,7 +111,7 @@ class App:
                 raise SetupError("The address holds a NUL character: remove it.")
             if self.access.came_by_link(request):
                 headers.append(self._cookie(request))
-            inner = {**scope, "app": self, "plainloop": Visit(self, request, caller)}
+            inner = {**scope, "app": self, "plainloop": RequestContext(self, request, caller)}
             inner.pop("starlette.exception_handlers", None)  # those of an app around this one
             await self._router(inner, receive, send_safely)
         except Exception as error:

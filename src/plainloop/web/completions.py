@@ -11,9 +11,9 @@ from starlette.responses import Response
 from plainloop.errors import SetupError
 from plainloop.events import Event, Noted, Replied, RequestFailed, TextDelta
 from plainloop.messages import Json
-from plainloop.result import Result
+from plainloop.runs.result import Result
 from plainloop.web.runner import Live
-from plainloop.web.visit import HEARTBEAT, Endpoint, Visit, event_stream, frame
+from plainloop.web.visit import HEARTBEAT, Endpoint, RequestContext, event_stream, frame
 
 
 class StreamOptions(Struct):
@@ -31,17 +31,17 @@ class Completion(Struct):
     n: Literal[1] | None = None
 
 
-async def models(visit: Visit) -> Json:
+async def models(visit: RequestContext) -> Json:
     """The agent, as the only model."""
     return {"object": "list", "data": [_model(visit, visit.agent.name)]}
 
 
-async def model(visit: Visit) -> Json:
+async def model(visit: RequestContext) -> Json:
     """The agent, if this is its name."""
     return _model(visit, visit.request.path_params["model"])
 
 
-async def complete(visit: Visit, body: Completion) -> Json | Response:
+async def complete(visit: RequestContext, body: Completion) -> Json | Response:
     """Run the agent on the last message, with those before it as history."""
     *history, last = body.messages
     name = _model(visit, body.model)["id"]
@@ -103,7 +103,9 @@ class _Said:
         self._sent, self._draft = self._sent + more, self._draft + more
 
 
-async def _chunks(visit: Visit, live: Live, head: Json, with_usage: bool) -> AsyncIterator[bytes]:
+async def _chunks(
+    visit: RequestContext, live: Live, head: Json, with_usage: bool
+) -> AsyncIterator[bytes]:
     def chunk(delta: Json, finish: str | None = None, **more: str) -> bytes:
         choice = {"index": 0, "delta": delta, "finish_reason": finish}
         return frame(head | more | {"choices": [choice]})
@@ -123,7 +125,7 @@ async def _chunks(visit: Visit, live: Live, head: Json, with_usage: bool) -> Asy
     yield b"data: [DONE]\n\n"
 
 
-def _model(visit: Visit, name: str) -> Json:
+def _model(visit: RequestContext, name: str) -> Json:
     if name != visit.agent.name:
         raise HTTPException(404, f"There is no such model: ask for {visit.agent.name!r}.")
     return {"id": name, "object": "model", "created": 0, "owned_by": "plainloop"}

@@ -6,13 +6,13 @@ from importlib import metadata
 import msgspec
 
 from plainloop.messages import Json
-from plainloop.web.visit import Endpoint, Visit
+from plainloop.web.visit import Endpoint, RequestContext
 
 _PLACE = "#/components/schemas/{name}"
 _TEXT = {"schema": {"type": "string"}}
 
 
-async def describe(visit: Visit) -> Json:
+async def describe(visit: RequestContext) -> Json:
     endpoints = visit.app.endpoints
     types = list(dict.fromkeys(t for each in endpoints for t in (each.takes, each.gives) if t))
     references, schemas = msgspec.json.schema_components(types, ref_template=_PLACE)

@@ -16,16 +16,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
+from plainloop._util.text import format_call, one_line, printable
 from plainloop.errors import Reason, UnknownRun
 from plainloop.events import Replied, Requested, RequestFailed
 from plainloop.journal import RunRecord
-from plainloop.result import Result
-from plainloop.runs import loading
+from plainloop.runs.load import load_state, read_with_thread
+from plainloop.runs.result import Result
 from plainloop.state import State
-from plainloop.text import one_line, printable, spell_call
 from plainloop.web import timeline
 from plainloop.web.api import Listing
-from plainloop.web.visit import Endpoint, Visit
+from plainloop.web.visit import Endpoint, RequestContext
 
 DAYS = 30
 SHOWN = 25  # of each part of the inbox, and of a chat's turns
@@ -44,7 +44,7 @@ class View(msgspec.Struct):
     zone: Annotated[int, msgspec.Meta(ge=-1440, le=1440)] = 0  # minutes behind UTC
 
 
-async def runs(visit: Visit, asked: Listing) -> Response:
+async def runs(visit: RequestContext, asked: Listing) -> Response:
     filters: Any = msgspec.structs.asdict(asked) | {"limit": asked.limit + 1}
     found = await visit.agent.aruns(**filters)
     if asked.search and not found:
@@ -52,7 +52,7 @@ async def runs(visit: Visit, asked: Listing) -> Response:
     return _page(visit, "runs", asked=asked, runs=found[: asked.limit], more=found[asked.limit :])
 
 
-async def chart(visit: Visit, asked: View) -> Response:
+async def chart(visit: RequestContext, asked: View) -> Response:
     """On its own, since it reads every run of the month and the list need not wait for that."""
     first = ((time.time() - asked.zone * 60) // 86400 - DAYS + 1) * 86400
     days = [Counter[str]() for _ in range(DAYS)]
@@ -63,28 +63,28 @@ async def chart(visit: Visit, asked: View) -> Response:
     return _page(visit, "chart", days=days, dates=dates, total=sum(days, Counter()))
 
 
-async def run(visit: Visit) -> Response:
-    state = await loading.load(visit.agent.journal, visit.run.id)
+async def run(visit: RequestContext) -> Response:
+    state = await load_state(visit.agent.journal, visit.run.id)
     graph = getattr(visit.agent, "graph", None) if state.started.agent == visit.agent.name else None
     rows = await timeline.rows(visit.agent.journal, state)
     return _page(visit, "run", state=state, rows=rows, nodes=graph.nodes if graph else {})
 
 
-async def event(visit: Visit) -> Response:
+async def event(visit: RequestContext) -> Response:
     run_id, seq = visit.run.id, visit.request.path_params["seq"]
-    thread = await loading.read_with_thread(visit.agent.journal, run_id)
+    thread = await read_with_thread(visit.agent.journal, run_id)
     if not (since := [each for each in thread if each.run_id == run_id][seq:]):
         raise HTTPException(404, f"Run {run_id} has no event {seq}.")
     if isinstance(since[0], Requested):
         ends = (each for each in since[1:] if isinstance(each, Requested | Replied | RequestFailed))
         parts = timeline.context(thread, run_id, seq)
         return _page(visit, "context", parts=parts, reply=next(ends, None))
-    state = await loading.load(visit.agent.journal, run_id)
+    state = await load_state(visit.agent.journal, run_id)
     progress = state.calls.get(getattr(since[0], "call_id", ""))
     return _page(visit, "event", event=since[0], progress=progress)
 
 
-async def inbox(visit: Visit) -> Response:
+async def inbox(visit: RequestContext) -> Response:
     mine = None if visit.app.read_only else visit.agent.name
     find = functools.partial(visit.agent.aruns, agent=mine, limit=SHOWN + 1)
     stopped = [r for why in _NEED_A_PERSON for r in await find(outcome="escalated", reason=why)]
@@ -95,7 +95,7 @@ async def inbox(visit: Visit) -> Response:
     return _page(visit, "inbox", groups=groups, more=more)
 
 
-async def chat(visit: Visit, asked: View) -> Response:
+async def chat(visit: RequestContext, asked: View) -> Response:
     if visit.app.read_only:
         raise HTTPException(404, "To chat, start `plainloop serve APP`.")
     thread = asked.thread or secrets.token_hex(6)
@@ -104,7 +104,7 @@ async def chat(visit: Visit, asked: View) -> Response:
     return _page(visit, "chat", thread=thread, user=asked.user or "", turns=turns)
 
 
-async def memory(visit: Visit, asked: View) -> Response:
+async def memory(visit: RequestContext, asked: View) -> Response:
     kept = visit.agent.memory
     if not hasattr(kept, "afacts"):
         return _page(visit, "memory", asked=asked, facts=None)
@@ -127,18 +127,18 @@ def warm_up() -> None:
             templates.get_template(f"{name}.html")
 
 
-async def _states(visit: Visit, newest_first: list[RunRecord]) -> list[State]:
+async def _states(visit: RequestContext, newest_first: list[RunRecord]) -> list[State]:
     """Oldest first, so that a new one moves nothing that a person is about to click."""
     states = []
     for record in reversed(newest_first[:SHOWN]):
         try:
-            states.append(await loading.load(visit.agent.journal, record.id))
+            states.append(await load_state(visit.agent.journal, record.id))
         except UnknownRun:  # it has just been deleted
             continue
     return states
 
 
-def _page(visit: Visit, name: str, **values: Any) -> Response:
+def _page(visit: RequestContext, name: str, **values: Any) -> Response:
     shared = {"agent": visit.agent, "read_only": visit.app.read_only}
     return _render(visit.request, name, 200, **shared, **values)
 
@@ -164,7 +164,7 @@ def _templates(chinese: bool) -> jinja2.Environment:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     templates.globals |= {"_": lambda text: words.get(text, text), "chinese": chinese}
-    templates.globals |= {"Result": Result, "spell_call": spell_call}
+    templates.globals |= {"Result": Result, "format_call": format_call}
     templates.filters |= {"one_line": one_line, "dumps": json.dumps, "plain": msgspec.to_builtins}
     templates.filters |= {"money": _money, "duration": _duration, "number": "{:,}".format}
     templates.filters |= {"moment": _moment, "spelt": _spelt}

@@ -12,13 +12,16 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
+from plainloop._util.redaction import describe
 from plainloop.agent import Agent, altered
 from plainloop.errors import RunBusy, StoreError
 from plainloop.events import Ended, Event, TextDelta
-from plainloop.feed import Feed, one_by_one
-from plainloop.history import Content
-from plainloop.redaction import describe
-from plainloop.runs import lifecycle, loading, resuming, wiring
+from plainloop.runs import wiring
+from plainloop.runs.drive import CANCELLED, end_from_outside
+from plainloop.runs.history import Content
+from plainloop.runs.load import claimed, follow_events, load_state
+from plainloop.runs.resume import continue_run
+from plainloop.runs.stream import EventStream, one_by_one
 
 log = logging.getLogger("plainloop.web")
 
@@ -108,14 +111,14 @@ class Runner:
 
     async def cancel(self, run_id: str, seq: int | None) -> bool:
         """Unlike `Agent.cancel`, this also closes an escalation, so that it leaves the inbox."""
-        before = await loading.load(self.agent.journal, run_id)
+        before = await load_state(self.agent.journal, run_id)
         if seq not in (None, before.seq) or before.is_final:
             return False
         await self.agent.acancel(run_id)
-        async with loading.claimed(self.agent.journal, run_id, BUSY_SECONDS) as state:
+        async with claimed(self.agent.journal, run_id, BUSY_SECONDS) as state:
             if state.ended and state.ended.reason not in (None, "cancelled", "superseded"):
                 idle = wiring.idle(self.agent)
-                await lifecycle.end_from_outside(state, idle, lifecycle.CANCELLED)
+                await end_from_outside(state, idle, CANCELLED)
         return state.seq != before.seq
 
     async def follow(
@@ -154,7 +157,7 @@ class Runner:
                 await live.changed.wait()
         (seq, _), last = live.events[-1] if live.events else (START, None)
         if not isinstance(last, Ended):
-            async for events in loading.follow(self.agent.journal, run_id, seq + 1):
+            async for events in follow_events(self.agent.journal, run_id, seq + 1):
                 yield _placed(events)
 
     async def _launch(self, events: AsyncIterator[Event]) -> Live:
@@ -191,10 +194,10 @@ class Runner:
             yield event
 
     def _take_up(self, run_id: str, **options: Any) -> AsyncIterator[Event]:
-        async def work(feed: Feed) -> None:
-            await resuming.take_up(self.agent, run_id, feed, hand_over=self.workers, **options)
+        async def work(feed: EventStream) -> None:
+            await continue_run(self.agent, run_id, feed, hand_over=self.workers, **options)
 
-        return one_by_one(Feed().read(work))
+        return one_by_one(EventStream().read(work))
 
     async def _sweep(self) -> None:
         """Go on with the runs that a restart interrupted."""

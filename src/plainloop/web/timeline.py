@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import msgspec
 
-from plainloop import events, trace
-from plainloop.context import Piece
+from plainloop import events
+from plainloop._util.text import format_call, one_line
 from plainloop.events import Event
 from plainloop.journal import Journal
+from plainloop.prompt import Piece
+from plainloop.runs import trace
 from plainloop.state import State
-from plainloop.text import one_line, spell_call
 
 
 class Row(msgspec.Struct):
@@ -61,7 +62,7 @@ async def _rows(journal: Journal, state: State, own: list[Event], depth: int) ->
             case events.CallStarted() | events.CallFinished():
                 progress = state.calls[event.call_id]
                 if not (row := calls.get(event.call_id)):
-                    text = one_line(spell_call(progress.call.name, progress.call.arguments), 160)
+                    text = one_line(format_call(progress.call.name, progress.call.arguments), 160)
                     kind = "agent" if progress.child else "tool"
                     found.append(row := Row(event, kind, depth, text, status="open"))
                     calls[event.call_id] = row

@@ -12,10 +12,10 @@ from starlette.responses import Response, StreamingResponse
 
 from plainloop.budget import with_limits
 from plainloop.errors import PlainloopError, SetupError
-from plainloop.history import Content
 from plainloop.journal import RunRecord
 from plainloop.messages import Json
-from plainloop.runs import loading
+from plainloop.runs.history import Content
+from plainloop.runs.load import unknown_run
 from plainloop.web.access import Caller
 from plainloop.web.runner import Live
 
@@ -27,7 +27,7 @@ T = TypeVar("T")
 HEARTBEAT = b": \n\n"
 
 
-class Visit:
+class RequestContext:
     run: RunRecord  # the one in the path, which the caller may see
 
     def __init__(self, app: "App", request: Request, caller: Caller) -> None:
@@ -60,7 +60,7 @@ class Visit:
         for found in await self.agent.aruns(id=given.partition(".")[0]):
             if self.app.access.may_see(self.caller, given, found):
                 return found
-        raise loading.unknown_run(given)
+        raise unknown_run(given)
 
     async def start(
         self, goal: Content, history: list[Json], user: str | None, thread: str | None, limits: Any
@@ -93,7 +93,7 @@ class Endpoint(NamedTuple):
     staff_only: bool = True
 
     async def handle(self, request: Request) -> Response:
-        visit: Visit = request.scope["plainloop"]
+        visit: RequestContext = request.scope["plainloop"]
         visit.request = request
         if self.staff_only and not visit.caller.staff:
             raise HTTPException(403, "This is for staff: use the approver's token.")

@@ -1,0 +1,31 @@
+"""Keeping the keys that models were given out of errors, logs and the journal."""
+
+import weakref
+
+from plainloop._util.text import encodable
+
+_keys: dict[int, set[str]] = {}  # by the id of their owner
+
+
+def conceal(key: str, owner: object = None) -> None:
+    """For as long as the owner lives, since a server may build a model for each of its users."""
+    # Anything shorter is a placeholder, and blanking it would garble ordinary words.
+    if len(key) < 8:
+        return
+    if owner is not None and id(owner) not in _keys:
+        weakref.finalize(owner, _keys.pop, id(owner), None).atexit = False
+    _keys.setdefault(id(owner), set()).add(key)
+
+
+def redact(text: str) -> str:
+    for key in set[str]().union(*list(_keys.values())):
+        text = text.replace(key, "[key]")
+    return encodable(text)
+
+
+def describe(error: BaseException) -> str:
+    try:
+        message = str(error)
+    except Exception:
+        message = ""
+    return redact(f"{type(error).__name__}: {message}".removesuffix(": "))

@@ -1,0 +1,1 @@
+"""Features that attach to the loop, each as an `Extension` or a tool."""

@@ -1,0 +1,285 @@
+"""The journal in PostgreSQL. docs/deployment.md describes it.
+
+A run's `holder` is the name that its process gives its connections. The holder is alive while the
+server lists one of them. That only decides when a run may be taken over: what keeps two holders
+from both going on is that each append checks the holder, and takes the next `seq`.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import re
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from plainloop.errors import PlainloopError, RunBusy, StoreError
+from plainloop.events import Event, Queued
+from plainloop.journal import RunRecord, codec
+from plainloop.journal.postgres.schema import migrate
+from plainloop.journal.postgres.server import Conflict, Server, check_url, start
+from plainloop.journal.sql import CHANGING, COLUMNS, FIELDS, Queries
+
+WATCH_SECONDS = 0.2
+ABSENT_SECONDS = 1.5  # after a restart of the server, a live holder is back well within this
+SLOW_SECONDS = 1
+
+HELD = "coalesce(holder IN (SELECT application_name FROM pg_stat_activity), false)"
+
+_STILL_MINE = "id = $1 AND holder IS NOT DISTINCT FROM $2"
+_STEP = f"""
+    INSERT INTO plainloop_commits SELECT number, $3, $4 FROM plainloop_runs WHERE {_STILL_MINE}
+    RETURNING true
+"""
+_COMMIT = """
+    WITH run AS ({} RETURNING number), setup AS (
+        INSERT INTO plainloop_setups SELECT $5, $6 FROM run WHERE $5::text IS NOT NULL
+        ON CONFLICT DO NOTHING
+    ) INSERT INTO plainloop_commits SELECT number, $3, $4, $5 FROM run RETURNING true
+"""
+_PLACE = {name: f"${number}" for number, name in enumerate(FIELDS, 9)}
+_CREATE = _COMMIT.format(f"""
+    INSERT INTO plainloop_runs (holder, submitted, {COLUMNS})
+    SELECT $7, $8, {", ".join(_PLACE.values())} WHERE $1::text IS NOT NULL
+    AND NOT EXISTS (SELECT FROM plainloop_runs WHERE id = {_PLACE["parent"]} AND holder <> $2)
+""")
+_CHANGES = "".join(f", {name} = ${number}" for number, name in enumerate(CHANGING, 9))
+_UPDATE = "UPDATE plainloop_runs SET holder = $7, submitted = submitted OR $8"
+_RELIST = _COMMIT.format(f"{_UPDATE}{_CHANGES} WHERE {_STILL_MINE}")
+_RECONFIGURE = _COMMIT.format(f"{_UPDATE} WHERE {_STILL_MINE}")
+_IS_STORED = """
+    SELECT true FROM plainloop_runs JOIN plainloop_commits ON run = number
+    WHERE id = $1 AND seq = $2 AND events = $3
+"""
+_CLAIM = """
+    UPDATE plainloop_runs SET holder = $2, cancel = false
+    WHERE id = $1 AND (holder IS NULL OR holder IN ($2, $3)) RETURNING true
+"""
+_DELETE_RUNS = f"""
+    WITH RECURSIVE tree(id) AS (
+        SELECT unnest($1::text[])
+        UNION SELECT plainloop_runs.id FROM plainloop_runs JOIN tree ON parent = tree.id
+    ) DELETE FROM plainloop_runs WHERE id IN (TABLE tree) RETURNING number, id, {HELD}
+"""
+_DELETE_COMMITS = """
+    WITH gone AS (DELETE FROM plainloop_commits WHERE run = ANY ($1) RETURNING setup)
+    SELECT array_agg(DISTINCT setup) FROM gone
+"""
+_DELETE_SETUPS = """
+    DELETE FROM plainloop_setups
+    WHERE digest = ANY ($1) AND NOT EXISTS (SELECT FROM plainloop_commits WHERE setup = digest)
+"""
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+class _Hold:
+    """A run that this process holds, or is trying to."""
+
+    def __init__(self, journal: "PostgresJournal") -> None:
+        self.journal = journal
+        self.holder: str | None = None  # as the store shows it
+        self.busy = asyncio.Lock()
+        self.cancel = False
+        self.unheard: list[Event] = []  # stored for a caller who may have been cancelled
+
+
+class Holder(Server):
+    """This process, as the holder of runs in one database."""
+
+    def __init__(self, url: str) -> None:
+        super().__init__(url)
+        self.holds: dict[str, _Hold] = {}
+        self.has_queue = False
+        self._watcher: asyncio.Task[None] | None = None
+
+    async def set_up(self, db: Any) -> None:
+        await migrate(db)
+
+    def hold(self, run_id: str, journal: "PostgresJournal") -> _Hold:
+        if not self._watcher or self._watcher.done():
+            self._watcher = asyncio.create_task(self._watch())
+        return self.holds.setdefault(run_id, _Hold(journal))
+
+    async def _watch(self) -> None:
+        """Look for requests to cancel. This also connects us again after a restart."""
+        while self.holds:
+            await asyncio.sleep(WATCH_SECONDS)
+            held = {run_id: hold for run_id, hold in self.holds.items() if hold.holder}
+            if not held:
+                continue
+            with contextlib.suppress(StoreError):
+                sql = "SELECT id FROM plainloop_runs WHERE id = ANY ($1) AND cancel"
+                for (run_id,) in await self.fetch(sql, list(held)):
+                    held[run_id].cancel = True
+
+
+class PostgresJournal(Queries):
+    table = "plainloop_runs"
+    in_thread = """thread = $1 AND quote_nullable("user") = quote_nullable($2::text)"""
+    whole = "floor({})::integer"
+    commits = """
+        SELECT convert_to(events, 'UTF8'), convert_to(body, 'UTF8') FROM plainloop_runs
+        JOIN plainloop_commits ON run = number LEFT JOIN plainloop_setups ON digest = setup
+        WHERE {condition} AND seq >= {start} ORDER BY turn, seq
+    """
+
+    def __init__(self, url: str) -> None:
+        self._url = check_url(url)
+
+    @property
+    def server(self) -> Holder:
+        return Holder.at(self._url)
+
+    async def append(
+        self, events: Sequence[Event], record: RunRecord | None, durable: bool
+    ) -> None:
+        """Every commit is durable, since a server can crash while its workers go on."""
+        began = time.monotonic()
+        hold = await start(self._append(list(events), record))
+        hold.unheard = []
+        # A process that was frozen just after this commit must not act on it.
+        if hold.holder and time.monotonic() - began > SLOW_SECONDS:
+            sql = f"SELECT true FROM plainloop_runs WHERE {_STILL_MINE}"
+            if not await self._query(sql, events[0].run_id, hold.holder):
+                raise _taken_over(events[0].run_id)
+
+    async def _append(self, events: list[Event], record: RunRecord | None) -> _Hold:
+        run_id, server = events[0].run_id, self.server
+        if creates := events[0].seq == 0 and run_id not in server.holds:
+            server.hold(run_id, self).holder = server.name
+        if not (hold := self._hold(run_id)):
+            raise _taken_over(run_id)
+        async with hold.busy:
+            repeated = len(hold.unheard) if events[: len(hold.unheard)] == hold.unheard else 0
+            if events[repeated:] and not await self._store(hold, events[repeated:], record):
+                if creates:
+                    del server.holds[run_id]
+                raise _taken_over(run_id)
+            hold.unheard = events
+        return hold
+
+    async def _store(self, hold: _Hold, events: list[Event], record: RunRecord | None) -> bool:
+        server, first, queued = self.server, events[0], isinstance(events[-1], Queued)
+        encoded, setup = codec.encode(events)
+        body, holder = encoded.decode(), hold.holder
+        if record:  # a run that stops or waits is let go in the same commit
+            holder = server.name if record.outcome == "running" and not queued else None
+        sql, values = _STEP, list[object]([first.run_id, hold.holder, first.seq, body])
+        if record or setup:
+            sql = _RECONFIGURE
+            values += [setup and setup[0], setup and setup[1].decode(), holder, queued]
+        if record and first.seq == 0:
+            sql, values = _CREATE, [*values, *msgspec.structs.astuple(record)]
+        elif record:
+            sql, values = _RELIST, [*values, *(getattr(record, n) for n in CHANGING)]
+        attempts = itertools.count()
+
+        async def write(db: Any) -> bool:
+            again = next(attempts)
+            with contextlib.suppress(Conflict):
+                if not (record and queued):
+                    stored = await db.fetchval(sql, *values)
+                else:
+                    from plainloop.journal.postgres import queue
+
+                    await queue.install(server, db)
+                    async with db.transaction():
+                        if stored := await db.fetchval(sql, *values):
+                            await queue.add(db, [(record.agent, record.id)], str(events[-1].seq))
+                if stored:
+                    return True
+            # An attempt whose connection broke may have got through all the same.
+            return bool(again and await db.fetchval(_IS_STORED, first.run_id, first.seq, body))
+
+        if stored := await server.run(write):
+            hold.holder = holder
+        return stored
+
+    async def claim(self, run_id: str) -> bool:
+        if not isinstance(run_id, str) or _NOT_TEXT.search(run_id):
+            return False
+        claiming = start(self._claim(run_id))
+        try:
+            return await asyncio.shield(claiming)
+        except asyncio.CancelledError:
+            if await claiming:  # nobody else is left to release it
+                await self.release(run_id)
+            raise
+
+    async def _claim(self, run_id: str) -> bool:
+        server = self.server
+        if run_id in server.holds:
+            return False
+        hold = server.hold(run_id, self)
+        try:
+            won = await server.fetch(_CLAIM, run_id, server.name, None)
+            if not won and (absent := await self._absent_holder(run_id)):
+                await asyncio.sleep(ABSENT_SECONDS)
+                if absent == await self._absent_holder(run_id):
+                    won = await server.fetch(_CLAIM, run_id, server.name, absent)
+            hold.holder = server.name if won else None
+            return bool(won)
+        finally:
+            if not hold.holder:
+                del server.holds[run_id]
+
+    async def _absent_holder(self, run_id: str) -> object:
+        sql = f"SELECT holder FROM plainloop_runs WHERE id = $1 AND NOT {HELD}"
+        return await self.server.run(lambda db: db.fetchval(sql, run_id))
+
+    async def release(self, run_id: str) -> None:
+        with contextlib.suppress(TimeoutError):  # the server is away, and hears of it when back
+            async with asyncio.timeout(2):
+                await start(self._release(run_id))
+
+    async def _release(self, run_id: str) -> None:
+        if not (hold := self._hold(run_id)):
+            return
+        sql = "UPDATE plainloop_runs SET holder = NULL WHERE id = $1 AND holder = $2"
+        async with hold.busy:
+            # If this fails, the claim lapses with our connections.
+            with contextlib.suppress(PlainloopError):
+                if hold.holder:
+                    await self.server.fetch(sql, run_id, hold.holder)
+            if self._hold(run_id) is hold:
+                del self.server.holds[run_id]
+
+    async def asked_to_cancel(self, run_id: str) -> bool:
+        return bool((hold := self._hold(run_id)) and hold.cancel)
+
+    async def delete(self, run_ids: Sequence[str]) -> None:
+        async def remove(db: Any) -> None:
+            async with db.transaction():
+                gone = await db.fetch(_DELETE_RUNS, run_ids, timeout=3600)
+                for _, run_id, held in gone:
+                    if held or run_id in self.server.holds:
+                        raise RunBusy(f"Run {run_id} is in progress: cancel it, then delete.")
+                setups = await db.fetchval(_DELETE_COMMITS, [row[0] for row in gone], timeout=3600)
+                # So that no run takes up a setup between our look and our delete.
+                await db.execute("LOCK plainloop_setups IN SHARE ROW EXCLUSIVE MODE")
+                await db.execute(_DELETE_SETUPS, setups)
+
+        if run_ids:
+            await start(self.server.run(remove))
+
+    async def aclose(self) -> None:
+        async def close() -> None:
+            if not self.server.holds:
+                await self.server.close()
+
+        await start(close())
+
+    def _hold(self, run_id: str) -> _Hold | None:
+        hold = self.server.holds.get(run_id)
+        return hold if hold and hold.journal is self else None
+
+    async def _query(self, sql: str, *values: object) -> list[Any]:
+        if any(isinstance(value, str) and _NOT_TEXT.search(value) for value in values):
+            return []  # PostgreSQL would refuse it, so no row holds it
+        return await start(self.server.fetch(sql, *values))
+
+
+def _taken_over(run_id: str) -> RunBusy:
+    return RunBusy(f"Another process has taken over run {run_id}.")

@@ -1,0 +1,150 @@
+"""The journal in a SQLite file. docs/journal.md describes the format."""
+
+import contextlib
+import os
+import sqlite3
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from plainloop.errors import RunBusy, StoreError
+from plainloop.events import Event
+from plainloop.journal import RunRecord, codec
+from plainloop.journal.sql import CHANGING, COLUMNS, FIELDS, Queries
+from plainloop.journal.sqlite.database import Database, transaction
+from plainloop.journal.sqlite.locks import Presence
+
+_INSERT_RUN = f"INSERT INTO runs ({COLUMNS}, holder) VALUES ({'?, ' * len(FIELDS)}?)"
+_UPDATE_RUN = f"UPDATE runs SET {' = ?, '.join(CHANGING)} = ?, holder = ? WHERE number = ?"
+_INSERT_COMMIT = "INSERT INTO commits VALUES (?, CAST(? AS TEXT), ?)"
+_INSERT_SETUP = "INSERT OR IGNORE INTO setups VALUES (?, CAST(? AS TEXT))"
+_TREE = """
+    WITH RECURSIVE tree(id) AS (SELECT ? UNION SELECT runs.id FROM runs, tree ON parent = tree.id)
+    SELECT number, id, holder FROM runs WHERE id IN tree
+"""
+
+
+class SQLiteJournal(Queries):
+    table = "runs"
+    in_thread = "thread = $1 AND quote(user) = quote($2)"
+    whole = "CAST({} AS INTEGER)"
+    commits = """
+        SELECT CAST(events AS BLOB), CAST(setups.body AS BLOB) FROM runs
+        CROSS JOIN commits ON key >= (number << 32) + {start} AND key < (number + 1) << 32
+        LEFT JOIN setups ON digest = setup WHERE {condition} ORDER BY turn, key
+    """
+
+    def __init__(self, path: str) -> None:
+        self.database = Database(path)
+        self._presence: Presence | None = None
+        self._held: dict[str, int] = {}  # run id to number
+        self._let_go: set[str] = set()  # those that the store already shows as free
+
+    async def append(
+        self, events: Sequence[Event], record: RunRecord | None, durable: bool
+    ) -> None:
+        run_id, seq = events[0].run_id, events[0].seq
+        body, setup = codec.encode(events)
+
+        def write(db: sqlite3.Connection) -> None:
+            if not (record or setup or durable):  # the usual step: one statement, atomic by itself
+                db.execute(_INSERT_COMMIT, ((self._held[run_id] << 32) + seq, body, None))
+                return
+            if durable:
+                self.database.check_log()
+            with transaction(db, durable=durable):
+                number = self._list(db, record, seq) if record else self._held[run_id]
+                db.execute(_INSERT_COMMIT, ((number << 32) + seq, body, setup and setup[0]))
+                if setup:
+                    db.execute(_INSERT_SETUP, setup)
+            self._held[run_id] = number
+            if record and record.outcome != "running":
+                self._let_go.add(run_id)
+
+        try:
+            await self.database.run(write)
+        except (sqlite3.IntegrityError, KeyError):
+            raise RunBusy(f"Another process has taken over run {run_id}.") from None
+
+    def _list(self, db: sqlite3.Connection, record: RunRecord, seq: int) -> int:
+        holder = self._me().name if record.outcome == "running" else None
+        if seq == 0:
+            number = db.execute(_INSERT_RUN, (*msgspec.structs.astuple(record), holder)).lastrowid
+            assert number
+            return number
+        changes = [getattr(record, name) for name in CHANGING]
+        db.execute(_UPDATE_RUN, (*changes, holder, self._held[record.id]))
+        return self._held[record.id]
+
+    async def claim(self, run_id: str) -> bool:
+        def take(db: sqlite3.Connection) -> bool:
+            with transaction(db):
+                found = db.execute("SELECT number, holder FROM runs WHERE id = ?", [run_id])
+                number, holder = found.fetchone() or (None, None)
+                if number is None or self._is_held(run_id, holder):
+                    return False
+                mine = self._me().name
+                db.execute(
+                    "UPDATE runs SET holder = ?, cancel = 0 WHERE number = ?", [mine, number]
+                )
+            self._held[run_id] = number
+            return True
+
+        return await self.database.run(take)
+
+    async def release(self, run_id: str) -> None:
+        try:
+            if run_id in self._held and run_id not in self._let_go:
+                # If the store has failed, the claim lapses when this process ends.
+                with contextlib.suppress(StoreError):
+                    sql = "UPDATE runs SET holder = NULL WHERE id = ? AND holder = ?"
+                    await self._query(sql, run_id, self._me().name)
+        finally:
+            self._held.pop(run_id, None)
+            self._let_go.discard(run_id)
+
+    async def asked_to_cancel(self, run_id: str) -> bool:
+        return bool(await self._query("SELECT 1 FROM runs WHERE id = ? AND cancel", run_id))
+
+    async def delete(self, run_ids: Sequence[str]) -> None:
+        def remove(db: sqlite3.Connection) -> None:
+            with transaction(db):
+                for run_id in run_ids:
+                    gone = db.execute(_TREE, [run_id])
+                    for number, member, holder in gone.fetchall():
+                        if self._is_held(member, holder):
+                            raise RunBusy(f"Run {run_id} is in progress: cancel it, then delete.")
+                        keys = number << 32, (number + 1) << 32
+                        db.execute("DELETE FROM commits WHERE key >= ? AND key < ?", keys)
+                        db.execute("DELETE FROM runs WHERE number = ?", [number])
+                used = "SELECT setup FROM commits WHERE setup IS NOT NULL"
+                db.execute(f"DELETE FROM setups WHERE digest NOT IN ({used})")
+
+        if run_ids:
+            await self.database.run(remove)
+            await self.database.scrub()
+
+    async def aclose(self) -> None:
+        if not self._held and self._presence:
+            self._presence.close()
+            self._presence = None
+        self.database.close()
+
+    def _me(self) -> Presence:
+        if self._presence and self._presence.pid != os.getpid():  # this is a forked child
+            self._presence = None
+            self._held.clear()
+        self._presence = self._presence or Presence(self.database.file)
+        return self._presence
+
+    def _is_held(self, run_id: str, holder: str | None) -> bool:
+        me = self._me()
+        return run_id in self._held or (holder not in (None, me.name) and me.is_alive(str(holder)))
+
+    async def _query(self, sql: str, *values: object) -> list[Any]:
+        if not self.database.exists:  # looking creates nothing
+            return []
+        return await self.database.run(
+            lambda db: db.execute(sql.replace("$", "?"), values).fetchall()
+        )

@@ -1,0 +1,121 @@
+"""From the journal to a run's state: loading it, holding it, and following it as it grows."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+
+from plainloop.errors import RunBusy, UnknownRun
+from plainloop.events import Ended, Event, Started
+from plainloop.journal import Journal
+from plainloop.prompt import Conversation
+from plainloop.runs import cache
+from plainloop.state import State, fold
+
+CLAIM_GRACE_SECONDS = 0.1  # for a stream that was just abandoned to let go
+OVERLAP = 12  # events that are read again, to reach back to the start of the last commit
+
+
+async def read_events(journal: Journal, run_id: str) -> list[Event]:
+    if not (isinstance(run_id, str) and (events := await journal.read(run_id))):
+        raise unknown_run(run_id)
+    return events
+
+
+async def read_with_thread(journal: Journal, run_id: str) -> list[Event]:
+    """A run's events, after those of the earlier runs that its conversation still holds."""
+    started = _start_among(events := await read_events(journal, run_id))
+    return await journal.read_earlier(started) + events if started else events
+
+
+async def load_state(journal: Journal, run_id: str, *, to_go_on: bool = False) -> State:
+    """A run's state, with its sub-agents'. Only one that was loaded `to_go_on` may be changed."""
+    kept = cache.get(run_id) if isinstance(run_id, str) else None
+    if not (state := await _brought_up_to_date(journal, kept, take_cache=to_go_on)):
+        started = _start_among(events := await read_events(journal, run_id))
+        state = fold(events, await conversation_before(journal, started) if started else None)
+    for progress in state.calls.values():
+        if progress.started and progress.started.child and not progress.child:
+            with contextlib.suppress(UnknownRun):  # a crash came before its first event
+                child = await load_state(journal, progress.started.child, to_go_on=to_go_on)
+                state.adopt(progress, child)
+    if not to_go_on:
+        cache.keep(state)
+    return state
+
+
+async def conversation_before(journal: Journal, started: Started) -> Conversation:
+    """What the earlier runs of its thread leave to a run."""
+    kept = cache.turn_before(started)
+    same_start = kept and kept.started.since == started.since
+    if state := await _brought_up_to_date(journal, kept if same_start else None):
+        return state.conversation
+    earlier = await journal.read_earlier(started)
+    return fold(earlier).conversation if earlier else Conversation()
+
+
+def _start_among(events: list[Event]) -> Started | None:
+    """Only that of a run which draws on earlier ones."""
+    started = next((event for event in events if isinstance(event, Started)), None)
+    return started if started and started.turn > started.since else None
+
+
+async def _brought_up_to_date(
+    journal: Journal, kept: State | None, *, take_cache: bool = False
+) -> State | None:
+    """A copy, if this journal has its last event and all of the earlier runs that went into it."""
+    if not kept or kept.unstarted:
+        return None
+    events, started = await journal.read(kept.id, max(kept.seq - OVERLAP, 0)), kept.started
+    if kept.ended not in events:
+        return None
+    earlier = started.turn - started.since
+    if earlier and await journal.count_earlier(started) != earlier:
+        return None
+    state = cache.copy_of(kept)
+    if take_cache:
+        state.conversation.cache, kept.conversation.cache = kept.conversation.cache, {}
+    for event in events:
+        if event.seq >= kept.seq:
+            state.apply(event)
+    return state
+
+
+def unknown_run(run_id: object) -> UnknownRun:
+    return UnknownRun(f"There is no run {run_id!r} in this store: `plainloop runs` lists them.")
+
+
+@contextlib.asynccontextmanager
+async def claimed(
+    journal: Journal, run_id: str, wait: float = CLAIM_GRACE_SECONDS
+) -> AsyncIterator[State]:
+    """Hold a run, and give its state as of then."""
+    give_up, pause = time.monotonic() + wait, 0.002
+    while not await journal.claim(run_id):
+        if not await journal.runs(id=run_id):
+            raise unknown_run(run_id)
+        if time.monotonic() >= give_up:
+            raise RunBusy(f"Run {run_id} is in progress: wait for its result, or cancel it.")
+        await asyncio.sleep(pause := min(pause * 2, 0.05))
+    try:
+        yield await load_state(journal, run_id, to_go_on=True)
+    finally:
+        await journal.release(run_id)
+
+
+async def follow_events(
+    journal: Journal, run_id: str, start: int = 0
+) -> AsyncIterator[list[Event]]:
+    """A run's events from `seq == start`, as any process adds them, until it has ended."""
+    events = await journal.read(run_id, start) if start > 0 else []
+    if not events or events[0].seq != start:  # it is inside a commit, or past the end
+        events = await read_events(journal, run_id)
+    yield [event for event in events if event.seq >= start]
+    last, pause = events[-1], 0.005
+    while not isinstance(last, Ended):
+        await asyncio.sleep(pause := min(pause * 1.5, 0.2))
+        if events := await journal.read(run_id, last.seq + 1):
+            yield events
+            last, pause = events[-1], 0.005
+        elif not await journal.runs(id=run_id):
+            raise unknown_run(run_id)

@@ -1,0 +1,1 @@
+"""Workers, which do the runs that were submitted."""

@@ -1,0 +1,102 @@
+"""Copying a SQLite store into PostgreSQL. The source is only read, and a repeat adds nothing."""
+
+import contextlib
+import sqlite3
+from typing import Any
+
+from plainloop.errors import RunBusy, SetupError, StoreError
+from plainloop.events import Queued
+from plainloop.journal import codec
+from plainloop.journal.postgres.journal import PostgresJournal
+from plainloop.journal.postgres.server import Conflict, start
+from plainloop.journal.sql import COLUMNS, FIELDS
+from plainloop.journal.sqlite.journal import SQLiteJournal
+from plainloop.memory.store import FactStore, open_store
+
+BATCH = 250
+
+_COMMITS = """
+    SELECT key & 4294967295, events, setup FROM commits
+    WHERE key >= ?1 << 32 AND key < (?1 + 1) << 32 ORDER BY key
+"""
+_ADD_RUN = f"""
+    WITH run AS (
+        INSERT INTO plainloop_runs (submitted, {COLUMNS})
+        VALUES ($4, {", ".join(f"${5 + n}" for n in range(len(FIELDS)))}) RETURNING number
+    ) INSERT INTO plainloop_commits
+    SELECT * FROM run, unnest($1::integer[], $2::text[], $3::text[])
+"""
+
+
+async def copy_store(path: str, url: str) -> dict[str, int]:
+    """How many runs and facts were added. Runs go in one transaction."""
+    source, target = SQLiteJournal(path), PostgresJournal(url)
+    if not source.database.exists:
+        raise SetupError("There is no SQLite store at SOURCE: check its path.")
+    async with contextlib.AsyncExitStack() as stack:
+        stores = open_store(path), open_store(url)
+        for part in (source, target, *stores):
+            stack.push_async_callback(part.aclose)
+        for record in await source.runs(outcome="running"):
+            stack.push_async_callback(source.release, record.id)
+            if not await source.claim(record.id):
+                raise RunBusy(f"Run {record.id} is in progress: stop its program, then copy.")
+        runs = await start(target.server.run(lambda db: _copy_runs(source, db)))
+        return {"runs": runs, "facts": await _copy_facts(*stores)}
+
+
+async def _copy_runs(source: SQLiteJournal, db: Any) -> int:
+    added = 0
+    with contextlib.closing(sqlite3.connect(str(source.database.file))) as file:
+        file.execute("BEGIN")  # one snapshot
+        runs = file.execute(f"SELECT number, updated, {COLUMNS} FROM runs ORDER BY number")
+        async with db.transaction():
+            await db.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
+            sql = "INSERT INTO plainloop_setups VALUES ($1, $2) ON CONFLICT DO NOTHING"
+            await db.executemany(sql, file.execute("SELECT * FROM setups"), timeout=3600)
+            while batch := runs.fetchmany(BATCH):
+                sql = "SELECT id, updated FROM plainloop_runs WHERE id = ANY ($1)"
+                there = dict(await db.fetch(sql, [row[2] for row in batch]))
+                for _, updated, run_id, *_ in batch:
+                    if there.get(run_id, updated) < updated:
+                        raise StoreError(
+                            f"Run {run_id} has gone on since it was copied: delete it in "
+                            "PostgreSQL, then copy again."
+                        )
+                new = [row for row in batch if row[2] not in there]
+                try:
+                    await db.executemany(_ADD_RUN, (_values(file, row) for row in new))
+                except Conflict:
+                    raise StoreError(
+                        "Both stores have a thread of the same name and user, so nothing was "
+                        "copied: delete one of the two, or copy into an empty database."
+                    ) from None
+                added += len(new)
+    return added
+
+
+def _values(file: sqlite3.Connection, row: Any) -> tuple[object, ...]:
+    number, _, *fields, unstarted = row
+    seqs, bodies, setups = zip(*file.execute(_COMMITS, [number]), strict=True)
+    submitted = isinstance(codec.decode([(bodies[0], None)])[0], Queued)
+    return seqs, bodies, setups, submitted, *fields, bool(unstarted)
+
+
+async def _copy_facts(source: FactStore, target: FactStore) -> int:
+    added = 0
+    for owner in ["", *await source.users(2**62)]:
+        rows = (await source.changes(owner, None)).rows
+        # A store with no facts needs no pgvector. A newer fact in the target stands.
+        there = (await target.changes(owner, None)).rows if rows else []
+        newest = {row.key: row.created for row in there if row.key}
+        rows = [row for row in rows if newest.get(row.key or "", 0) <= row.created]
+        added += len({row.digest for row in rows} - {row.digest for row in there})
+        for first in range(0, len(rows), BATCH):
+            batch = rows[first : first + BATCH]
+            ids = {row.digest: row.id for row in await target.put(owner, batch)}
+            for embedder in {row.embedder for row in batch if row.vector}:
+                same = [row for row in batch if row.embedder == embedder]
+                await target.attach(
+                    owner, embedder, {ids[row.digest]: row.vector for row in same if row.vector}
+                )
+    return added

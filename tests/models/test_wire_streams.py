@@ -1,0 +1,228 @@
+"""Reading replies: cut at any byte, in the spellings of real servers, and as the SDKs read them."""
+
+import asyncio
+import itertools
+import json
+
+import pytest
+from formats import MODELS, RESPOND, Server, Turn, named_events
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from provider import Raw, Say, call, delta, sse
+
+from plainloop import Agent
+from plainloop.messages import Message, Request
+from plainloop.models.anthropic import MessagesWire
+from plainloop.models.chat import ChatWire
+from plainloop.models.endpoint import resolve
+from plainloop.models.markup import TextFilter, split_thinking
+from plainloop.models.responses import ResponsesWire
+from plainloop.models.sse import EventParser
+
+WIRES = {"chat": ChatWire, "responses": ResponsesWire, "messages": MessagesWire}
+TURN = Turn("好的 👍\u2028\n", [call("find", q="北京", id="a"), call("now", id="b")], "想一想")
+HELLO = [{"role": "user", "content": "Hello"}]
+
+texts = st.text(st.sampled_from('a 好👍\n\r"\\:{}\u2028\x85'), max_size=12)
+turns = st.builds(
+    Turn,
+    texts,
+    st.lists(texts, max_size=3).map(
+        lambda qs: [call("f", q=q, id=f"c{i}") for i, q in enumerate(qs)]
+    ),
+    texts,
+)
+
+
+def read(format, chunks):
+    wire = WIRES[format](resolve("m", "http://127.0.0.1"), 1, {})
+    streamed, parser = [], EventParser()
+    reader = wire.reader(streamed.append)
+    for chunk in chunks:
+        for data in parser.feed(chunk):
+            reader.event(data)
+    return reader.reply(), "".join(streamed)
+
+
+def stream_of(format, turn):
+    return b"".join(RESPOND[format](turn, {"stream": True, "model": "m"}).chunks)
+
+
+def calls_of(reply):
+    return [(made.id, made.name, json.loads(made.unparsed)) for made in reply.calls]
+
+
+def ask(server, stream):
+    async def once():
+        request = Request("Be brief.", [Message("user", "Hello")])
+        return await server.model().complete(request, (lambda text: None) if stream else None)
+
+    return asyncio.run(once())
+
+
+@pytest.mark.parametrize("format", MODELS)
+@settings(max_examples=40)
+@given(turn=turns, newline=st.sampled_from([b"\n", b"\r\n", b"\r"]), data=st.data())
+def test_any_stream_cut_anywhere(format, turn, newline, data):
+    clean = stream_of(format, turn)
+    sent = b"\xef\xbb\xbf" + clean.replace(b"\n\n", b"\n\n: keep-alive\n\n").replace(b"\n", newline)
+    # A fixed range, since the ids in a stream, and so its length, differ from one try to the next.
+    cuts = sorted(n % len(sent) for n in data.draw(st.lists(st.integers(0, 9999), max_size=30)))
+    reply, streamed = read(format, [sent[a:b] for a, b in itertools.pairwise([0, *cuts, None])])
+    assert reply == read(format, [clean])[0] and reply.text == streamed == turn.text
+    assert calls_of(reply) == [(c["id"], "f", json.loads(c["arguments"])) for c in turn.calls]
+
+
+@pytest.mark.parametrize("format", MODELS)
+def test_a_stream_byte_by_byte_and_ended_at_every_byte(format):
+    sent = stream_of(format, TURN)
+    full, _ = read(format, [sent[i : i + 1] for i in range(len(sent))])
+    assert full.text == TURN.text and len(full.calls) == 2
+    for end in range(len(sent)):
+        reply, _ = read(format, [sent[:end]])
+        assert reply is None or reply.replace(usage=full.usage) == full
+
+
+def piece(name=None, arguments=None, **more):
+    return delta(tool_calls=[{"function": {"name": name, "arguments": arguments}, **more}])
+
+
+X, Y = '{"q":"x"}', '{"q":"y"}'
+SPELLINGS = {
+    "one index": [piece("find", X, index=0, id="a"), piece("find", Y, index=0, id="b")],
+    "no index": [piece("find", X[:4], id="a"), piece(None, X[4:]), piece("find", Y, id="b")],
+    "from index 1": [piece("find", X, index=1, id="a"), piece("find", Y, index=2, id="b")],
+    "no id": [piece("find", X, index=0), piece("find", Y, index=0)],
+    "one id": [piece("find", X, index=0, id="a"), piece("find", Y, index=1, id="a")],
+    "one id and one index": [piece("find", X, index=0, id="a"), piece("find", Y, index=0, id="a")],
+    "empty ids": [
+        piece("find", X[:4], index=0, id="a"),
+        piece("", X[4:], index=0, id=""),
+        piece("find", Y, index=1, id="b"),
+    ],
+    "repeated id and name": [
+        piece("find", text, index=index, id=str(index))
+        for index, text in [(0, X[:4]), (0, X[4:]), (0, ""), (1, Y)]
+    ],
+    "a name in pieces": [
+        piece("fi", "", index=0, id="a"),
+        piece("nd", X, index=0),
+        piece("find", Y, index=1, id="b"),
+    ],
+    "interleaved": [
+        piece("find", X[:4], index=0, id="a"),
+        piece("find", Y[:4], index=1, id="b"),
+        piece(None, X[4:], index=0),
+        piece(None, Y[4:], index=1),
+    ],
+    "objects": [piece("find", {"q": "x"}, id="a"), piece("find", {"q": "y"}, id="b")],
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_two_calls_in_every_spelling(spelling):
+    reply, _ = read("chat", sse(*SPELLINGS[spelling], delta("stop")).chunks)
+    assert [made[1:] for made in calls_of(reply)] == [("find", {"q": "x"}), ("find", {"q": "y"})]
+
+
+def test_a_stream_under_the_wrong_content_type(provider, shop):
+    provider.say(
+        Raw(sse(delta("stop", content="好")).chunks, headers={"Content-Type": "text/plain"})
+    )
+    assert shop.agent().run("Hi").answer == "好"
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("<think>a</think>\n\nb", "b"),
+        ("\n<think></think>b <think>c</think>", "b <think>c</think>"),
+        ("<think>never closed", ""),
+        ("Use <think>\n</think>\ntags.", "Use <think>\n</think>\ntags."),
+        ("Close it with </think>.", "Close it with </think>."),
+        ("<thin ice>", "<thin ice>"),
+    ],
+)
+def test_thinking_is_taken_out_however_it_is_cut(text, answer):
+    assert split_thinking(text)[1] == answer
+    for size in range(1, len(text) + 1):
+        streamed = []
+        text_filter = TextFilter(streamed.append)
+        for start in range(0, len(text), size):
+            text_filter.feed(text[start : start + size])
+        text_filter.flush()
+        assert "".join(streamed) == answer
+
+
+@pytest.mark.parametrize("thought", ["<think>嗯</think>\n\n", "嗯\n</think>\n\n"])
+def test_thinking_in_the_text_goes_back_unchanged(provider, shop, go, thought):
+    provider.say(Say(thought + "查。", [call("lookup", order_id="A")]), thought + "好。")
+    assert go(shop.agent()).answer == "好。"
+    assert provider.requests[1]["messages"][2]["content"] == thought + "查。"
+
+
+def chat_by_sdk(url, stream):
+    import openai
+
+    with openai.OpenAI(base_url=url, api_key="test") as client:
+        if stream:
+            with client.chat.completions.stream(model="m", messages=HELLO) as events:
+                reply = events.get_final_completion()
+        else:
+            reply = client.chat.completions.create(model="m", messages=HELLO)
+    message, usage = reply.choices[0].message, reply.usage
+    calls = [(c.id, c.function.name, json.loads(c.function.arguments)) for c in message.tool_calls]
+    return message.content, calls, usage.prompt_tokens, usage.completion_tokens
+
+
+def responses_by_sdk(url, stream):
+    import openai
+
+    asked = {"model": "m", "input": HELLO, "store": False, "max_output_tokens": 99}
+    with openai.OpenAI(base_url=url, api_key="test") as client:
+        if stream:
+            with client.responses.stream(**asked) as events:
+                reply = events.get_final_response()
+        else:
+            reply = client.responses.create(**asked)
+            type(reply).model_validate(reply.to_dict())
+    made = [item for item in reply.output if item.type == "function_call"]
+    calls = [(item.call_id, item.name, json.loads(item.arguments)) for item in made]
+    return reply.output_text, calls, reply.usage.input_tokens, reply.usage.output_tokens
+
+
+def messages_by_sdk(url, stream):
+    import anthropic
+
+    asked = {"model": "m", "max_tokens": 99}
+    asked["messages"] = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
+    with anthropic.Anthropic(base_url=url.removesuffix("/v1"), api_key="test") as client:
+        if stream:
+            with client.messages.stream(**asked) as events:
+                reply = events.get_final_message()
+        else:
+            reply = client.messages.create(**asked)
+            type(reply).model_validate(reply.to_dict())
+    text = "".join(block.text for block in reply.content if block.type == "text")
+    calls = [(b.id, b.name, b.input) for b in reply.content if b.type == "tool_use"]
+    usage = reply.usage
+    given = usage.input_tokens + usage.cache_read_input_tokens + usage.cache_creation_input_tokens
+    return text, calls, given, usage.output_tokens
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("format", MODELS)
+def test_the_vendors_clients_read_our_servers_as_we_do(format, stream, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    by_sdk = {"chat": chat_by_sdk, "responses": responses_by_sdk, "messages": messages_by_sdk}
+    with Server(format) as server:
+        server.say(TURN, TURN)
+        theirs, ours = by_sdk[format](server.url, stream), ask(server, stream)
+    assert theirs == (ours.text, calls_of(ours), ours.usage.input_tokens, ours.usage.output_tokens)
+
+
+def test_a_messages_stream_may_end_with_no_stop_reason():
+    piece = {"type": "content_block_delta", "index": 0, "delta": {"text": "好"}}
+    with Server("messages") as server:
+        server.say(named_events(piece, {"type": "message_stop"}))
+        assert list(Agent(server.model()).stream("Go"))[-1].result.answer == "好"

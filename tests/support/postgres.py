@@ -1,0 +1,110 @@
+"""A throwaway PostgreSQL server with pgvector, on loopback.
+
+Import both fixtures into a test module, and ask for `postgres_url`, a fresh database:
+
+    from postgres import postgres_server, postgres_url  # noqa: F401
+
+The programs are looked for on PATH. One way to get them:
+
+    micromamba create -p ./pg -c conda-forge postgresql pgvector
+"""
+
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+PASSWORD = "throwaway-password"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class PostgresServer:
+    def __init__(self, programs):
+        self.programs, self.port = programs, free_port()
+        # PostgreSQL refuses to run as root, and no other user can enter pytest's own folders.
+        self.owner = "nobody" if hasattr(os, "geteuid") and os.geteuid() == 0 else None
+        self.folder = Path(tempfile.mkdtemp(prefix="plainloop-postgres-"))
+        (self.folder / "password").write_text(PASSWORD, "utf-8")
+        if self.owner:
+            for path in (self.folder, self.folder / "password"):
+                shutil.chown(path, self.owner)
+        access = "--username=postgres", "--pwfile=password", "--auth=password"
+        self._run("initdb", "-D", "data", "--no-sync", "--no-locale", "--encoding=UTF8", *access)
+        with (self.folder / "data" / "postgresql.conf").open("a", encoding="utf-8") as settings:
+            settings.write(f"port = {self.port}\nlisten_addresses = '127.0.0.1'\n")
+            settings.write("unix_socket_directories = ''\nfsync = off\nmax_connections = 300\n")
+
+    def start(self):
+        self._run("pg_ctl", "-D", "data", "-l", "log", "--wait", "start")
+
+    def stop(self, mode="fast"):
+        """Mode "immediate" is a crash. Stopping a stopped server does nothing."""
+        if (self.folder / "data" / "postmaster.pid").exists():
+            self._run("pg_ctl", "-D", "data", "-m", mode, "--wait", "stop")
+
+    def restart(self, mode="fast"):
+        """Drop every connection, and come back at the same address."""
+        self.stop(mode)
+        self.start()
+
+    def url(self, database="postgres"):
+        return f"postgresql://postgres:{PASSWORD}@127.0.0.1:{self.port}/{database}"
+
+    def sql(self, statement, url=None):
+        """What psql prints: a row a line, with | between the columns."""
+        return self._run("psql", "-XAtq", "-c", statement, url or self.url()).strip()
+
+    def new_database(self):
+        name = f"test_{secrets.token_hex(6)}"
+        self.sql(f"CREATE DATABASE {name}")
+        return self.url(name)
+
+    def _run(self, program, *arguments):
+        done = subprocess.run(
+            [self.programs / program, *arguments],
+            cwd=self.folder,
+            user=self.owner,
+            capture_output=True,
+            encoding="utf-8",
+        )
+        assert done.returncode == 0, f"{program} failed: {done.stdout}{done.stderr}"
+        return done.stdout
+
+
+_running = []  # each module that imports the fixture gets its own copy, and they share one server
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    if _running:
+        yield _running[0]
+        return
+    pytest.importorskip("asyncpg", reason='the "postgres" extra is not installed')
+    if not (initdb := shutil.which("initdb")):
+        pytest.skip("PostgreSQL's initdb is not on PATH: see tests/support/postgres.py")
+    server = PostgresServer(Path(initdb).resolve().parent)
+    try:
+        server.start()
+        if not server.sql("SELECT 1 FROM pg_available_extensions WHERE name = 'vector'"):
+            pytest.skip("this PostgreSQL has no pgvector: see tests/support/postgres.py")
+        _running.append(server)
+        yield server
+    finally:
+        _running.clear()
+        server.stop("immediate")
+        shutil.rmtree(server.folder)
+
+
+@pytest.fixture
+def postgres_url(postgres_server):
+    return postgres_server.new_database()
