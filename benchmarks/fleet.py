@@ -2,7 +2,7 @@
 
     python benchmarks/fleet.py [--workers 1 2 4] [--runs 1000]
 
-It starts a throwaway server (`initdb` must be on PATH: see tests/support/postgres.py) with fsync on, and a
+It starts a throwaway server (`initdb` must be on PATH) with fsync on, and a
 scripted Chat Completions server. A run has ten steps, nine of which call a tool that returns 1 kB.
 Linux only, since it reads CPU times from /proc.
 """

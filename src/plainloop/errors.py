@@ -1,6 +1,6 @@
 """Every exception that plainloop raises, or that it gives a meaning to."""
 
-from typing import Literal
+from typing import Any, Literal
 
 Reason = Literal[
     "steps", "cost", "tokens", "time", "repeating", "context",
@@ -55,6 +55,9 @@ class ModelError(PlainloopError):
         billed: Whether the provider may charge for the request. If so it keeps its reservation.
         retry_after: The seconds that the provider asked us to wait.
         window: The model's context window, where an overflow error states it.
+        learned: What the refusal taught about this model, as JSON. It is recorded, and comes back
+            in `Request.learned` for the rest of the conversation.
+        blames_prompt: False if no change to the prompt could help, as with a wrong key.
     """
 
     def __init__(
@@ -65,12 +68,16 @@ class ModelError(PlainloopError):
         billed: bool = False,
         retry_after: float | None = None,
         window: int | None = None,
+        learned: dict[str, Any] | None = None,
+        blames_prompt: bool = True,
     ) -> None:
         super().__init__(message)
         self.kind: FailureKind = kind
         self.billed = billed
         self.retry_after = retry_after
         self.window = window
+        self.learned = learned or {}
+        self.blames_prompt = blames_prompt
 
 
 def missing_extra(extra: str, feature: str) -> SetupError:

@@ -151,6 +151,10 @@ class ModelInfo(Value, frozen=True):
     retries: int = 3
     prompted: bool = False  # tools are described, and called, in plain text
     overhead: int = 0  # at most this many input tokens are added on the way to the model
+    # For a paid model with no known price: the high rates at which the default ceiling holds it.
+    assumed_rates: tuple[Rate, ...] = ()
+    output_limit: int | None = None  # the most that the model can write in one reply, if known
+    obeys_cap: bool = True  # False if it may write, or think, past `Request.max_output`
 
 
 _PDF_PAGE = re.compile(rb"/Type\s*/Page\b")
@@ -215,6 +219,9 @@ class Request(Value, frozen=True):
     output_schema: Json | None = None  # what the answer must match; `instructions` says so too
     # A model's scratch space. It is the same dict for as long as the prompt only grows.
     cache: dict[Hashable, Any] = msgspec.field(default_factory=dict)
+    conversation_id: str = ""  # the same on every turn of a thread, and names no user
+    correcting: bool = False  # the last answer did not fit `output_schema`
+    learned: Json = {}  # what refusals have taught in this conversation: see `ModelError`
 
 
 class Reply(Value, frozen=True):
