@@ -20,10 +20,10 @@ from huggingface_hub import hf_hub_download
 from plainloop import Agent, Model, SetupError
 from plainloop.errors import ModelError
 from plainloop.messages import Call, Media, Message, Request, ToolSpec
-from plainloop.models import drafts
-from plainloop.models.convert import FILES, convert
-from plainloop.models.engine import Engine
-from plainloop.models.weights import locate
+from plainloop.models.local import drafts
+from plainloop.models.local.convert import FILES, convert
+from plainloop.models.local.engine import Engine
+from plainloop.models.local.weights import locate
 
 TINY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COLOUR = {

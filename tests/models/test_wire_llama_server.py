@@ -39,7 +39,9 @@ TEMPLATE = """\
 def url():
     if not (program := shutil.which("llama-server")):
         pytest.skip("llama-server is not on PATH: install llama.cpp, for instance from conda-forge")
-    weights = pytest.importorskip("plainloop.models.weights", reason='needs the "local" extra')
+    weights = pytest.importorskip(
+        "plainloop.models.local.weights", reason='needs the "local" extra'
+    )
     try:
         file = weights.locate("HuggingFaceTB/SmolLM2-135M-Instruct")
     except SetupError as error:

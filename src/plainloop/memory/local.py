@@ -68,7 +68,7 @@ def _model(repo: str) -> _Model:
         except ImportError as error:
             raise missing_extra("local", 'embed="local"') from error
         except OSError as error:
-            from plainloop.models.weights import unusable
+            from plainloop.models.local.weights import unusable
 
             raise unusable(repo, error) from error
 
@@ -82,7 +82,7 @@ def _prepare(repo: str) -> Path:
     if (folder / "model.onnx").exists():
         return folder
     from plainloop.memory.convert import FILES, convert
-    from plainloop.models.weights import download
+    from plainloop.models.local.weights import download
 
     with FileLock(folder / "lock"):
         if not (folder / "model.onnx").exists():  # another process may have got there first

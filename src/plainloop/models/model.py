@@ -82,7 +82,7 @@ class Model:
         self.embedded: ChatModel | None = None
         prefix, _, rest = name.partition(":")
         if prefix.lower() == "local" and not base_url:
-            from plainloop.models.local import LocalModel
+            from plainloop.models.local.model import LocalModel
 
             self.embedded = LocalModel(
                 rest,

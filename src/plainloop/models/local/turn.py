@@ -10,9 +10,9 @@ import msgspec
 from yarl import URL
 
 from plainloop.messages import Call, Json, Reply, Request, ToolSpec, Usage, parsed
-from plainloop.models import drafts
-from plainloop.models.engine import Engine
 from plainloop.models.http import HttpClient
+from plainloop.models.local import drafts
+from plainloop.models.local.engine import Engine
 from plainloop.models.markup import CALL, lift_calls
 from plainloop.models.model import Model
 from plainloop.models.prompted import rewrite

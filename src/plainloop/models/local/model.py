@@ -8,7 +8,7 @@ from pathlib import Path
 from plainloop._util.aio import in_thread
 from plainloop.errors import ModelError, SetupError, missing_extra
 from plainloop.messages import Json, ModelInfo, Rate, Reply, Request
-from plainloop.models.engine import Engine
+from plainloop.models.local.engine import Engine
 from plainloop.models.prompted import overhead
 from plainloop.protocols import OnText
 
@@ -46,7 +46,7 @@ class LocalModel:
         return (await self._ready())[1]
 
     async def complete(self, request: Request, on_text: OnText | None) -> Reply:
-        from plainloop.models.turn import Turn  # with the HTTP client, so late
+        from plainloop.models.local.turn import Turn  # with the HTTP client, so late
 
         if any(message.media for message in request.messages):
             raise ModelError("The embedded model reads only text: use a hosted one for media.")
@@ -84,7 +84,7 @@ class LocalModel:
 def _load(source: str, window: int) -> Engine:
     if not all(map(find_spec, _EXTRA)):
         raise missing_extra("local", "The embedded model")
-    from plainloop.models.weights import locate
+    from plainloop.models.local.weights import locate
 
     key = locate(source), window
     with _loading:

@@ -9,7 +9,7 @@ import huggingface_hub as hub
 from filelock import FileLock
 
 from plainloop.errors import SetupError
-from plainloop.models.convert import FILES, convert
+from plainloop.models.local.convert import FILES, convert
 
 USUAL_QUANTS = ("Q4_K_M", "Q8_0")
 
