@@ -293,7 +293,7 @@ def test_exit_statuses_and_the_baseline(cli):
     assert cli("tea", "--allow-failures", "--min", "pass_rate=50%")[0] == 0
     assert cli("tea", "--allow-failures", "--min", "pass_rate=0.6")[0] == 1
     status, text = cli("tea", "--json")
-    Path("base.json").write_text(text, encoding="utf-16")
+    Path("base.json").write_text(text, encoding="utf-8-sig")
     assert status == 1
 
     assert cli("tea", "--baseline", "base.json")[0] == 1
@@ -332,7 +332,7 @@ def test_a_review_is_recorded_beside_the_verdicts(cli, monkeypatch):
     assert json.loads(Path("cases.report2.json").read_text())["cases"][1]["passed"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_cases_are_made_from_runs_with_one_command(cli, provider, capsys, encoding):
     Path("cases.jsonl").write_text(Path("cases.jsonl").read_text(), encoding=encoding)
     provider.say("Hello")

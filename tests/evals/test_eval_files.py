@@ -29,13 +29,15 @@ FLOOD = "- goal: x\n  facts:\n  - &a0 [x, x]\n" + "".join(
 )
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 @pytest.mark.parametrize(
     ("name", "text"),
     [
         ("c.jsonl", f"\n{json.dumps(CASE, ensure_ascii=False)}\n \n"),
         ("c.json", json.dumps([CASE], indent=2)),
+        ("c.json", json.dumps([CASE], indent="\t")),
+        ("c.JSON", json.dumps(CASE, indent="\t")),
         ("c.YML", YAML),
     ],
 )
@@ -73,6 +75,11 @@ GOOD = '{"goal": "Hi"}\n\n'
         ("c.jsonl", '{"query": "a", "facts": ["b"], "expected": ["c"]}', "field expected"),
         ("c.jsonl", '{"query": "a", "facts": ["b"], "expected": ["b"]}', "memory="),
         ("c.jsonl", "[" * 100_000, "line 1"),
+        ("c.json", "[" * 100_000, "line 1"),
+        ("c.json", "[]", "c.json is empty"),
+        ("c.json", '[\n{"goal": "a"},\n\n{"gaol": "b"}]', "line 4, field gaol"),
+        ("c.json", '[\n{"goal": "a"}\n{"goal": "b"}]', "line 3: not valid JSON"),
+        ("c.json", '[{"goal": "a"},\n{"goal": "a", "goal": "b"}]', "line 2: .*given twice"),
         ("c.yaml", "- goal: a\n- goal: b\n  never_call: x", "line 3, field never_call"),
         ("c.yaml", "- goal: a\n  calls:\n  - name: x\n    reslt: 1", r"line 4, field calls\[0\]"),
         ("c.yaml", "- goal: a\n  goal: b", "goal is given twice"),
@@ -96,3 +103,18 @@ def test_an_exported_case_joins_a_yaml_file(before, tmp_path):
     (tmp_path / "c.yaml").write_bytes(before.encode())
     assert main(["export", "--cases", run.id, "--to", "c.yaml"]) == 0
     assert [case.goal for case in read_cases("c.yaml")] == ["First"] * bool(before) + [goal]
+
+
+def test_json_keeps_its_escapes_and_takes_an_exported_case():
+    goal = "😀 a/b \x7f " + "k" * 2000
+    Path("c.json").write_text(json.dumps([{"goal": goal}]).replace("/", "\\/"))
+    run = Agent(ScriptedModel("OK")).run("Second")
+    assert main(["export", "--cases", run.id, "--to", "c.json"]) == 0
+    assert [case.goal for case in read_cases("c.json")] == [goal, "Second"]
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("utf-16", 1), ("gbk", 2)])
+def test_another_encoding_is_refused_by_name(encoding, line):
+    Path("c.jsonl").write_text('{"goal": "a"}\n{"goal": "退款"}', encoding=encoding)
+    with pytest.raises(SetupError, match=rf"c.jsonl is not UTF-8 text \(line {line}\): save it"):
+        read_cases("c.jsonl")

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from plainloop._util.aio import block_on
-from plainloop._util.text import printable
+from plainloop._util.text import printable, read_text
 from plainloop.agent import Agent
 from plainloop.cli import apps, running
 from plainloop.cli.options import Commands, add_command
@@ -92,8 +92,7 @@ def export(args: argparse.Namespace) -> int:
     if as_yaml:
         lines = [files.as_yaml(lines)]
     if args.to:
-        # Written whole, since the file may be UTF-16, as PowerShell's > makes it.
-        before = files.read_text(args.to).rstrip() if os.path.exists(args.to) else ""
+        before = read_text(args.to).rstrip() if os.path.exists(args.to) else ""
         files.write_text(args.to, "\n".join([before, *lines, ""]).lstrip("\n"))
         say(f"Added {len(lines)} to {args.to}. Read it for private data before you commit it.")
     else:

@@ -179,7 +179,7 @@ def ask(prompt: str) -> str | None:
     if sys.stdin.isatty():
         say(prompt, end="")
     line = sys.stdin.readline()
-    return line.removeprefix("\ufeff").strip() if line else None
+    return line.strip() if line else None
 
 
 def _who(args: argparse.Namespace) -> str | None:

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import yaml
 
-from plainloop._util.text import one_line
+from plainloop._util.text import one_line, read_text
 from plainloop.errors import SetupError
 from plainloop.evals.cases import Case, ListedCall, RecallCase
 from plainloop.messages import Json
@@ -24,20 +24,11 @@ Cases = File | Iterable[Json]
 MAX_VALUES = 1_000_000  # in one case, with its YAML aliases written out
 _LISTS = ("calls", "never_calls", "answer_contains", "facts", "expected")
 _NOT_IN_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
-_PLAINER = {  # than msgspec's words
+_NOT_SPACE = re.compile(r"\S")
+_PLAINER_ERRORS = {  # than msgspec's words
     "matching regex|length >= 1": "it is empty; fill it in",
     "^outcome Invalid enum": "write one of done, pending and escalated",
 }
-
-
-def read_text(file: File) -> str:
-    try:
-        data = Path(file).read_bytes()
-        return data.decode(json.detect_encoding(data))  # PowerShell's > writes UTF-16
-    except OSError as error:
-        raise SetupError(f"Cannot read {file} ({error.strerror}): check the path.") from None
-    except UnicodeDecodeError:
-        raise SetupError(f"{file} is not UTF-8: save it as UTF-8.") from None
 
 
 def write_text(file: File, text: str, mode: str = "w") -> None:
@@ -63,13 +54,13 @@ def is_yaml(file: File) -> bool:
 
 
 def as_yaml(json_lines: list[str]) -> str:
-    """A document of its own, so that it can follow any other."""
+    """Write cases as a YAML document of their own, which can follow any other."""
     listed = "\n".join(f"- {line}" for line in json_lines)
     return "---\n" + _NOT_IN_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", listed)
 
 
 def read_cases(cases: Cases, tools: Collection[str] = ()) -> list[Case | RecallCase]:
-    """Each under a name of its own. A name that nearly spells one of `tools` is refused."""
+    """Read cases, and give each a unique name. Refuse a name that nearly spells one of `tools`."""
     is_file = isinstance(cases, str | os.PathLike)
     found: dict[str, Case | RecallCase] = {}
     names = Counter[str]()
@@ -79,9 +70,9 @@ def read_cases(cases: Cases, tools: Collection[str] = ()) -> list[Case | RecallC
         except (ValueError, RecursionError) as error:
             problem, _, path = str(error).partition(" - at `$.")
             path = path.rstrip("`")
-            problem = next(
-                (v for k, v in _PLAINER.items() if re.search(k, f"{path} {problem}")), problem
-            )
+            for pattern, plainer in _PLAINER_ERRORS.items():
+                if re.search(pattern, f"{path} {problem}"):
+                    problem = plainer
             where = f"{cases}, line {_line_of(node, path) or place}" if is_file else f"Case {place}"
             field = f", field {path}" if path else ""
             raise SetupError(f"{where}{field}: {problem.rstrip('.')}.") from None
@@ -97,32 +88,75 @@ def read_cases(cases: Cases, tools: Collection[str] = ()) -> list[Case | RecallC
 
 
 def _entries(cases: Cases) -> Iterator[tuple[int, Any, Any]]:
-    """Each case's line, its value, and its node if it is YAML."""
+    """Yield each case's line, its value, and its node if it is YAML."""
     if not isinstance(cases, str | os.PathLike):
         yield from ((number, case, None) for number, case in enumerate(cases, 1))
         return
-    text, suffix = read_text(cases), Path(cases).suffix.lower()
-    if is_yaml(cases) or (suffix == ".json" and text.lstrip().startswith("[")):
+    text = re.sub(r"\r\n?", "\n", read_text(cases))
+    if is_yaml(cases):
         yield from _yaml_entries(cases, text)
-        return
-    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+    elif Path(cases).suffix.lower() == ".json":
+        yield from _json_entries(cases, text)
+    else:
+        yield from _json_lines_entries(cases, text)
+
+
+def _json_lines_entries(file: File, text: str) -> Iterator[tuple[int, Any, None]]:
+    for number, line in enumerate(text.split("\n"), 1):
         try:
-            if line := line.lstrip("\ufeff").strip():
-                case = json.loads(line, object_pairs_hook=_once_each, parse_float=_Decimal)
-                yield number, case, None
+            if line.strip():
+                yield number, _decoder().decode(line.strip()), None
         except (ValueError, RecursionError) as error:
             problem = f"not valid JSON ({getattr(error, 'msg', error)})"
-            raise SetupError(f"{cases}, line {number}: {problem}; write one case a line.") from None
+            raise SetupError(f"{file}, line {number}: {problem}; write one case a line.") from None
 
 
-def _once_each(pairs: list[tuple[str, Any]]) -> Json:
+def _json_entries(file: File, text: str) -> Iterator[tuple[int, Any, None]]:
+    """Read a list of cases, or cases that follow one another, as `export` adds them."""
+    line, counted = 1, 0
+    try:
+        for start in _case_offsets(text):
+            line += text.count("\n", counted, start)
+            counted = start
+            yield line, _decoder().raw_decode(text, start)[0], None
+    except (ValueError, RecursionError) as error:
+        problem = f"not valid JSON ({getattr(error, 'msg', error)})"
+        raise SetupError(f"{file}, line {getattr(error, 'lineno', line)}: {problem}.") from None
+
+
+def _case_offsets(text: str) -> Iterator[int]:
+    """Find where each case starts, so that an error can name its line."""
+    decoder = json.JSONDecoder()
+    position = _skip_space(text, 0)
+    while position < len(text):
+        value, end = decoder.raw_decode(text, position)
+        if isinstance(value, list):
+            for _ in value:
+                start = _skip_space(text, position + 1)  # past the bracket or the comma
+                yield start
+                position = _skip_space(text, decoder.raw_decode(text, start)[1])
+        else:
+            yield position
+        position = _skip_space(text, end)
+
+
+def _skip_space(text: str, position: int) -> int:
+    found = _NOT_SPACE.search(text, position)
+    return found.start() if found else len(text)
+
+
+def _decoder() -> json.JSONDecoder:
+    return json.JSONDecoder(object_pairs_hook=_refuse_duplicate_keys, parse_float=_Decimal)
+
+
+def _refuse_duplicate_keys(pairs: list[tuple[str, Any]]) -> Json:
     if len(found := dict(pairs)) < len(pairs):
         raise ValueError(f"{Counter(key for key, _ in pairs).most_common(1)[0][0]} is given twice")
     return found
 
 
 class _Decimal(float):
-    """It keeps its spelling, since an answer that must contain 149.50 may not say 149.59."""
+    """A number that keeps its digits: an answer that must contain 149.50 may not say 149.59."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -132,7 +166,7 @@ class _Decimal(float):
 
 
 class _Loader(yaml.SafeLoader):
-    """As in JSON: 2027-01-02, 12:30, 007 and no are text."""
+    """A YAML loader to which, as in JSON, 2027-01-02, 12:30, 007 and no are text."""
 
     yaml_implicit_resolvers: Any = {}  # noqa: RUF012
 
@@ -169,7 +203,7 @@ def _check_shape(root: yaml.Node) -> None:
     found: list[Any] = [root]
     for each in found:  # it grows as we go
         if isinstance(each, yaml.MappingNode):  # a forgotten "- " would merge two cases
-            _once_each([(str(key.value), None) for key, _ in each.value])
+            _refuse_duplicate_keys([(str(key.value), None) for key, _ in each.value])
         if not isinstance(each, yaml.ScalarNode):
             found += each if isinstance(each, tuple) else each.value
         if len(found) > MAX_VALUES:
@@ -177,7 +211,7 @@ def _check_shape(root: yaml.Node) -> None:
 
 
 def _line_of(node: Any, path: str) -> int | None:
-    """Where a field such as calls[0].name is, or else the nearest thing that holds it."""
+    """Find the line of a field such as calls[0].name, or of the nearest thing that holds it."""
     marked = node
     for step in re.findall(r"[^.\[\]]+", path):
         if isinstance(node, yaml.MappingNode):
@@ -205,32 +239,32 @@ def _case(given: Any, tools: Collection[str]) -> Case | RecallCase:
     case = msgspec.json.decode(json.dumps(fields, default=str), type=kind)
     if isinstance(case, RecallCase):
         if stray := [fact for fact in case.expected if fact not in case.facts]:
-            raise _at("expected", f"{stray[0]!r} is not among the facts; copy it exactly")
+            raise _field_error("expected", f"{stray[0]!r} is not among the facts; copy it exactly")
         return case
     assert isinstance(case, Case)
     try:
         read_history(case.history)
     except SetupError as error:
-        raise _at("history", str(error)) from None
+        raise _field_error("history", str(error)) from None
     for number, name in enumerate(case.never_calls):
         _check_spelling(f"never_calls[{number}]", name, tools)
     for number, call in enumerate(case.calls):
         _check_spelling(f"calls[{number}].name", call.name, tools)
         if call.endings > 1:
-            raise _at(f"calls[{number}]", "give only one of result, error and denied")
+            raise _field_error(f"calls[{number}]", "give only one of result, error and denied")
     return case
 
 
 def _check_spelling(path: str, name: str, tools: Collection[str]) -> None:
-    """A name that is like no tool's may be one that a model would make up, or that has gone."""
+    """Refuse a near miss. A name that is like no tool's may be one that a model makes up."""
     if name in tools:
         return
-    bare = {_bare(tool): tool for tool in tools}
-    if near := difflib.get_close_matches(_bare(name), bare, 1, 0.9):
-        raise _at(path, f"there is no tool {name!r}; write {bare[near[0]]!r}")
+    bare = {_letters_of(tool): tool for tool in tools}
+    if near := difflib.get_close_matches(_letters_of(name), bare, 1, 0.9):
+        raise _field_error(path, f"there is no tool {name!r}; write {bare[near[0]]!r}")
 
 
-def _bare(name: str) -> str:
+def _letters_of(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
@@ -241,7 +275,7 @@ def _fields(given: Any, kind: Any, path: str) -> Any:
     for key, value in given.items():
         if (name := str(key).strip().lower()) not in known:
             near = difflib.get_close_matches(name, known, 1, 0.7) or known
-            raise _at(f"{path}{key}", f"there is no such field; write {' or '.join(near)}")
+            raise _field_error(f"{path}{key}", f"there is no such field; write {' or '.join(near)}")
         if name in ("outcome", "reason") and isinstance(value, str):
             value = value.strip().lower()
         if value is not None or name == "result":
@@ -249,5 +283,5 @@ def _fields(given: Any, kind: Any, path: str) -> Any:
     return fields
 
 
-def _at(path: str, problem: str) -> ValueError:
+def _field_error(path: str, problem: str) -> ValueError:
     return ValueError(f"{problem} - at `$.{path}`")  # as msgspec words it

@@ -7,8 +7,9 @@ from typing import Literal
 
 import msgspec
 
+from plainloop._util.text import read_text
 from plainloop.errors import SetupError, UnknownRun
-from plainloop.evals.files import File, read_text
+from plainloop.evals.files import File
 from plainloop.events import (
     CallFinished,
     CallStarted,

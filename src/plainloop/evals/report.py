@@ -7,9 +7,9 @@ from typing import Self
 
 import msgspec
 
-from plainloop._util.text import one_line
+from plainloop._util.text import one_line, read_text
 from plainloop.errors import SetupError
-from plainloop.evals.files import File, read_text, write_text
+from plainloop.evals.files import File, write_text
 
 RATES = ("pass_rate", "pass_k", "completion_rate", "tool_call_accuracy", "answer_acceptability")
 RECALL = ("recall_at_k", "mrr")

@@ -58,7 +58,7 @@ class _Graph:
         if "roberta" in self.config["model_type"]:
             positions = positions[2:]  # it counts from after its padding token
         looked_up = self.add("Gather", words.astype(np.float16), tokens)
-        length = self.add("Validator", tokens, start=1)
+        length = self.add("Shape", tokens, start=1)
         placed = self.add(
             "Slice", (positions + types[0])[None], np.array([0]), length, np.array([1])
         )

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import re
+import sys
 import typing
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -12,7 +13,7 @@ import msgspec
 
 from plainloop.errors import SetupError
 from plainloop.messages import Json
-from plainloop.tools.schema import Validator, validator_for_type
+from plainloop.tools.schema import Validator, join_descriptions, validator_for_type
 
 _EMPTY = inspect.Parameter.empty
 _CHINESE_HEADING = re.compile(r"^参数(?:说明)?[:：] *$", re.MULTILINE)
@@ -32,12 +33,12 @@ class Context(msgspec.Struct, frozen=True):
 
 
 class Parameter(NamedTuple):
-    shape: Validator
+    validator: Validator
     default: Callable[[], Any] | None
 
 
 def innermost(fn: Callable[..., Any]) -> Any:
-    """The function or method behind partials, decorators and callable objects."""
+    """Find the function or method behind partials, decorators and callable objects."""
     fn = inspect.unwrap(fn)
     if isinstance(fn, functools.partial):
         return innermost(fn.func)
@@ -51,7 +52,7 @@ def name_of(fn: Callable[..., Any]) -> str:
 
 
 def open_parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
-    """Those that a caller fills. What a partial has bound is not the model's to see or change."""
+    """List the parameters that a caller fills. What a partial has bound is kept from the model."""
     inner = inspect.unwrap(fn)
     bound = inner.keywords if isinstance(inner, functools.partial) else {}
     try:
@@ -63,7 +64,7 @@ def open_parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
 
 
 def annotation_of(fn: Callable[..., Any], parameter: inspect.Parameter) -> Any:
-    """Resolved one by one, so that a return type imported only for checking does no harm."""
+    """Resolve one annotation alone, so that a type imported only for checking does no harm."""
     if parameter.annotation is _EMPTY:
         return Any
     inner = innermost(fn)
@@ -93,7 +94,7 @@ def is_context(fn: Callable[..., Any], parameter: inspect.Parameter) -> bool:
 
 
 def read(fn: Callable[..., Any], parameters: list[inspect.Parameter]) -> tuple[str, Validator]:
-    """The description, and the shape of the arguments."""
+    """Read a callable's description, and build the validator of its arguments."""
     description, texts = _read_docstring(fn)
     fields: dict[str, Parameter] = {}
     for parameter in parameters:
@@ -106,7 +107,7 @@ def read(fn: Callable[..., Any], parameters: list[inspect.Parameter]) -> tuple[s
                 "give it a module-level type that JSON can hold, or pass it in Context.deps."
             ) from error
 
-    properties = {name: dict(field.shape.schema) for name, field in fields.items()}
+    properties = {name: dict(field.validator.schema) for name, field in fields.items()}
     definitions = {k: v for p in properties.values() for k, v in p.pop("$defs", {}).items()}
     required = [name for name, field in fields.items() if field.default is None]
     schema = {"type": "object", "properties": properties, "required": required}
@@ -116,25 +117,32 @@ def read(fn: Callable[..., Any], parameters: list[inspect.Parameter]) -> tuple[s
 
 
 def _parameter(fn: Callable[..., Any], parameter: inspect.Parameter, text: str | None) -> Parameter:
+    """Build one parameter's validator and default. `text` is what the docstring says of it."""
     annotation, value = annotation_of(fn, parameter), parameter.default
-    if type(value).__name__ == "FieldInfo":  # written as `amount: int = Field(gt=0)`
+    if _is_pydantic_field(value):  # written as `amount: int = Field(gt=0)`
         annotation, value = Annotated[annotation, value], _EMPTY
     elif value is None:
         annotation = typing.Optional[annotation]  # noqa: UP045 - it need not be a class
     default = None if value is _EMPTY else lambda: value
-    for note in get_args(annotation)[1:] if get_origin(annotation) is Annotated else ():
-        if isinstance(note, str):
-            text = note
-        elif type(note).__name__ == "FieldInfo" and not note.is_required():
-            default = functools.partial(note.get_default, call_default_factory=True)
-            value = note.default
+    notes = get_args(annotation)[1:] if get_origin(annotation) is Annotated else ()
+    for field in filter(_is_pydantic_field, notes):
+        if not field.is_required():
+            default = functools.partial(field.get_default, call_default_factory=True)
+            value = field.default
 
-    shape = validator_for_type(annotation)
-    schema = shape.schema | ({"description": text} if text else {})
+    validator = validator_for_type(annotation)
+    schema = dict(validator.schema)
+    if text:
+        schema["description"] = join_descriptions(text, schema.get("description"))
     shown = getattr(value, "value", value)  # of an enum
     if isinstance(shown, str | int) or (isinstance(shown, float) and abs(shown) < float("inf")):
         schema["default"] = shown
-    return Parameter(shape._replace(schema=schema), default)
+    return Parameter(Validator(schema, validator.convert), default)
+
+
+def _is_pydantic_field(value: object) -> bool:
+    fields = sys.modules.get("pydantic.fields")  # slow to import, and loaded if a Field exists
+    return fields is not None and isinstance(value, fields.FieldInfo)
 
 
 def _convert(fields: dict[str, Parameter], arguments: Json) -> dict[str, Any]:
@@ -143,7 +151,7 @@ def _convert(fields: dict[str, Parameter], arguments: Json) -> dict[str, Any]:
     for name, field in fields.items():
         if name in arguments:
             try:
-                values[name] = field.shape.convert(arguments[name])
+                values[name] = field.validator.convert(arguments[name])
             except ValueError as error:
                 problems.append(f"{name}: {error}")
         elif field.default:
@@ -158,12 +166,14 @@ def _convert(fields: dict[str, Parameter], arguments: Json) -> dict[str, Any]:
 def _read_docstring(fn: Callable[..., Any]) -> tuple[str, dict[str, str]]:
     inner = innermost(fn)
     owner = inner.__self__ if getattr(inner, "__name__", "") == "__call__" else None
-    return _parse(inspect.cleandoc(inner.__doc__ or "") or inspect.getdoc(owner or inner) or "")
+    return _parse_docstring(
+        inspect.cleandoc(inner.__doc__ or "") or inspect.getdoc(owner or inner) or ""
+    )
 
 
 @functools.lru_cache(1024)
-def _parse(text: str) -> tuple[str, dict[str, str]]:
-    """The description, and the text of each parameter."""
+def _parse_docstring(text: str) -> tuple[str, dict[str, str]]:
+    """Split a docstring into the description and the text of each parameter."""
     import docstring_parser
 
     text = _CHINESE_COLON.sub(r"\1: ", _CHINESE_HEADING.sub("Args:", text))
