@@ -21,9 +21,9 @@ from plainloop import Agent, Model, SetupError
 from plainloop.errors import ModelError
 from plainloop.messages import Call, Media, Message, Request, ToolSpec
 from plainloop.models.local import drafts
-from plainloop.models.local.convert import FILES, convert
+from plainloop.models.local.convert import convert
 from plainloop.models.local.engine import Engine
-from plainloop.models.local.weights import locate
+from plainloop.models.local.weights import checkpoint_files, locate
 
 TINY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COLOUR = {
@@ -215,7 +215,7 @@ def test_the_model_is_usable_after_a_cancellation():
 
 
 def test_a_template_with_tools_gets_them_natively(tmp_path):
-    for name in FILES:
+    for name in checkpoint_files(TINY):
         shutil.copy(hf_hub_download(TINY, name), tmp_path)
     template = json.dumps({"chat_template": TEMPLATE_WITH_TOOLS})
     (tmp_path / "tokenizer_config.json").write_text(template)

@@ -84,6 +84,8 @@ def _serve() -> None:
         params.n_batch = 256  # a cancelled request is noticed between batches
         params.cache_ram_mib = 1024  # for the prompts of other conversations
         params.hostnames, params.api_keys, params.ui = ["127.0.0.1"], [key], False
+        if threads := os.environ.get("LLAMA_ARG_THREADS"):  # llama.cpp's own name for it
+            params.cpuparams.n_threads = params.cpuparams_batch.n_threads = int(threads)
         params.verbosity = 1  # errors
         server = xllamacpp.Server(params)
     except Exception as error:

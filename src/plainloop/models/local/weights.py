@@ -9,12 +9,27 @@ import huggingface_hub as hub
 from filelock import FileLock
 
 from plainloop.errors import SetupError
-from plainloop.models.local.convert import FILES, convert
+from plainloop.models.local.convert import convert
 
 USUAL_QUANTS = ("Q4_K_M", "Q8_0")
+# The repos that we convert, by a pattern for their name, and the files that it takes.
+CHECKPOINTS = {
+    r"HuggingFaceTB/SmolLM2-[\w.]+-Instruct": [
+        "config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "model.safetensors",
+    ],
+    r"HuggingFaceTB/SmolLM3-3B": [
+        "config.json",
+        "tokenizer.json",
+        "chat_template.jinja",
+        "model-00001-of-00002.safetensors",
+        "model-00002-of-00002.safetensors",
+    ],
+}
 
 _REPO = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?<!\.gguf)(?::([\w.-]+)|/(.+\.gguf))?")
-_CONVERTIBLE = re.compile(r"HuggingFaceTB/SmolLM2-[\w.]+-Instruct", re.IGNORECASE)
 _SHARD = re.compile(r"-\d{5}-of-\d{5}")
 
 
@@ -53,8 +68,8 @@ def _fetch_once(source: str) -> Path:
     with FileLock(folder / f"{name}.lock"):
         if file := _recorded(receipt):  # another process got there first
             return file
-        if _CONVERTIBLE.fullmatch(source):
-            file = _convert(source, folder / f"{name}.gguf")
+        if files := checkpoint_files(source):
+            file = _convert(download(source, files).parent, folder / f"{name}.gguf")
         else:
             file = _download_gguf(*named.groups())
         receipt.write_text(str(file.absolute()), "utf-8")
@@ -66,8 +81,15 @@ def _recorded(receipt: Path) -> Path | None:
     return file if file and file.is_file() else None
 
 
-def _convert(repo: str, target: Path) -> Path:
-    folder = download(repo, FILES).parent
+def checkpoint_files(repo: str) -> list[str]:
+    """List the files to convert, or none if this is not a repo that we convert."""
+    for pattern, files in CHECKPOINTS.items():
+        if re.fullmatch(pattern, repo, re.IGNORECASE):
+            return files
+    return []
+
+
+def _convert(folder: Path, target: Path) -> Path:
     partial = target.with_suffix(".partial")
     try:
         convert(folder, partial)
