@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from plainloop.cli import evals, fleet, memory, new, records, running, serving
+from plainloop.cli import evals, fleet, memory, new, probe, records, running, serving
 from plainloop.cli.terminal import say
 from plainloop.errors import PlainloopError, SetupError
 
@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     parser = argparse.ArgumentParser("plainloop", description="Run LLM agents.", epilog=EPILOG)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (running, records, memory, evals, serving, fleet, new):
+    for module in (running, records, memory, evals, serving, fleet, probe, new):
         module.add_commands(commands)
     given = list(sys.argv[1:] if argv is None else argv)
     if len(given) > 2 and given[0] == "--store":
