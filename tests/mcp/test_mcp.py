@@ -7,18 +7,22 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 from provider import call, error
 
-from plainloop import MCP, Agent, CallFinished, SetupError, tool
+from plainloop import MCP, Agent, CallFinished, SetupError, ToolError, Transient, tool
+from plainloop.mcp.results import ServerError
 
 SHOP = [sys.executable, str(Path(__file__).parents[1] / "support" / "mcp_server.py")]
 ROUGH = [sys.executable, str(Path(__file__).parents[1] / "support" / "mcp_rough_server.py")]
 ENTRY = {"command": ROUGH[0], "args": ROUGH[1:]}
+BROKE_OFF = ConnectionAbortedError
 posix = pytest.mark.skipif(os.name == "nt", reason="it uses signals")
 
 
@@ -206,7 +210,7 @@ def test_an_http_server_dies_and_comes_back(use, serve):
     shop = MCP(serve() + "/mcp", headers={"Authorization": key}, untrusted=False)
     died, down = use(shop, call("refund", order_id="A", then_die=True), call("pid"))
     assert died.maybe_applied and "http://127.0.0.1" in died.text
-    assert not down.ok and not down.maybe_applied
+    assert not down.ok and not down.maybe_applied and "not sent" in down.text
     serve()
     [back] = use(shop, call("authorization"))
     assert back.ok and "[key]" in back.text and "journal" not in back.text
@@ -325,11 +329,14 @@ def test_a_refused_key_is_named_but_not_shown(provider):
         ([*ROUGH, "--silent"], "connect_timeout=2"),
         ([], "Give MCP a command"),
         ("a 'b", "unclosed quote"),
-        ("absent.json", "absent.json must be"),
+        ("absent.json", "Cannot read absent.json"),
         ({"time": ENTRY}, "must look like"),
         ({"mcpServers": {"a": {}}}, 'needs a "command"'),
         ({"mcpServers": {"a": {"command": "x", "args": "y"}}}, "args"),
         ({"mcpServers": {"a": {"command": "${ABSENT}"}}}, "Set ABSENT"),
+        ({"mcpServers": {"a": {"command": "x", "env": {"K": "${input:my-key}"}}}}, "input:my-key"),
+        ({"mcpServers": {"a": {"command": "x", "args": ["${config:a.b}"]}}}, "config:a.b"),
+        ({"mcpServers": {"a": {"command": "x", "env": {"A1": "${B1}", "B1": "${A1}"}}}}, "Set A1"),
     ],
 )
 def test_a_mistake_is_one_sentence_before_any_request(provider, source, words):
@@ -364,3 +371,116 @@ def test_one_servers_key_is_not_given_to_another(provider, option):
     with pytest.raises(SetupError, match="its server's entry"):
         tools_of(both)
     assert not lines("pids") and not provider.requests
+
+
+def outcomes(source, *calls):
+    """Calls the tools themselves, and gives what each returned or raised."""
+
+    async def call_all():
+        tools = {each.name: each for each in await source.list_tools()}
+        found = []
+        for name, arguments in calls:
+            found += await asyncio.gather(tools[name](**arguments), return_exceptions=True)
+        await source.aclose()
+        return found
+
+    return asyncio.run(call_all())
+
+
+def reply(*texts, **more):
+    return "reply", {"result": {"content": [{"type": "text", "text": t} for t in texts]} | more}
+
+
+def test_structured_content_is_shown_unless_the_text_repeats_it():
+    *texts, failure = outcomes(
+        MCP(ROUGH),
+        reply("Found 1.", structuredContent={"id": "T-1"}),
+        reply('{\n "id": "T-1"}', structuredContent={"id": "T-1"}),
+        reply("1", "2", structuredContent={"result": [1, 2]}),
+        reply("007", structuredContent={"result": "007"}),
+        reply("No.", structuredContent={"why": "closed"}, isError=True),
+    )
+    assert texts == ['Found 1.\n{"id": "T-1"}', '{\n "id": "T-1"}', "1\n2", "007"]
+    assert str(failure) == 'No.\n{"why": "closed"}'
+
+
+def test_only_a_refusal_says_that_a_write_did_not_happen():
+    failures = [
+        reply("Order 504 is closed.", isError=True),
+        reply("The bank answered with HTTP 504.", isError=True),
+        ("reply", {"error": {"code": -32602, "message": "Too big."}}),
+        ("die", {}),
+    ]
+    writes, reads = (outcomes(MCP(ROUGH, read_only=mark), *failures) for mark in (False, True))
+    assert list(map(type, writes)) == [ServerError, BROKE_OFF, ToolError, BROKE_OFF]
+    assert list(map(type, reads)) == [ToolError, ToolError, ToolError, BROKE_OFF]
+
+
+class StatusServer(BaseHTTPRequestHandler):
+    """Answers a call with the HTTP status that it asks for, or stops listening."""
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        about = {"capabilities": {}, "serverInfo": {"name": "s", "version": "1"}}
+        result = {
+            "initialize": about | {"protocolVersion": "2025-06-18"},
+            "tools/list": {"tools": [{"name": "answer", "inputSchema": {}}]},
+        }.get(request["method"], {"content": []})
+        arguments = request.get("params", {}).get("arguments", {})
+        if arguments.get("stop"):
+            self.server.shutdown()
+            self.server.socket.close()
+        status = 400 if request["method"] == "server/discover" else arguments.get("status", 200)
+        self.send_response(status if "id" in request else 202)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        body = {"jsonrpc": "2.0", "id": request.get("id"), "result": result}
+        self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def test_http_failures_say_whether_the_call_arrived():
+    with ThreadingHTTPServer(("127.0.0.1", 0), StatusServer) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        calls = [{"status": 401}, {"status": 502}, {"stop": True}, {}, {}]
+        source = MCP(f"http://127.0.0.1:{server.server_port}/mcp")
+        found = outcomes(source, *(("answer", arguments) for arguments in calls))
+    assert list(map(type, found)) == [ServerError, BROKE_OFF, str, Transient, Transient]
+    assert "HTTP 401" in str(found[0])
+
+
+@pytest.mark.parametrize("transport", ["stdio", "streamable-http"])
+def test_instructions_are_quoted(serve, transport):
+    shop = MCP(SHOP if transport == "stdio" else serve() + "/mcp")
+    assert shop.instructions == {}
+    tools_of(shop)
+    [text] = shop.instructions.values()
+    assert text.splitlines()[1:] == ["> Amounts are in cents.", "> ", "> Red lines: none"]
+
+
+@pytest.mark.parametrize("transport", ["stdio", "streamable-http"])
+def test_a_tool_that_a_server_adds_is_offered_to_the_next_run(use, serve, transport):
+    shop = MCP(SHOP if transport == "stdio" else serve() + "/mcp", untrusted=False)
+    assert use(shop, call("grow"))[0].text == "1\n2"
+    assert use(shop, call("late"))[0].text == "new"
+
+
+def test_placeholders_read_the_entrys_own_variables_and_the_editors(monkeypatch):
+    monkeypatch.setenv("TRAIL", "a")
+    monkeypatch.setenv("WHO", "outer")
+    env = {
+        "PYTHON": ROUGH[0],
+        "WHO": "inner",
+        "TRAIL": "${TRAIL}/b",
+        "ALL": "${WHO} ${env:TRAIL} ${ABSENT:-${WHO}} ${GIVEN} http://x/*y*/",
+        "HERE": "${workspaceFolder}",
+    }
+    entry = {"command": "${PYTHON}", "args": ROUGH[1:], "env": env, "note": "${input:unused}"}
+    Path(".vscode").mkdir()
+    text = json.dumps({"servers": {"a": entry}}, indent="\t").replace("{\n", "{ // a\n/* b\n*/")
+    Path(".vscode/mcp.json").write_text(text)
+    source = MCP(".vscode/mcp.json", env={"GIVEN": "given"})
+    found = outcomes(source, *(("env.get", {"name": name}) for name in ("ALL", "HERE")))
+    assert found == ["inner a/b inner given http://x/*y*/", os.getcwd()]

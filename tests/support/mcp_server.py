@@ -9,7 +9,9 @@ from mcp.server.mcpserver import Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 
-server = MCPServer("shop", log_level="CRITICAL")
+server = MCPServer(
+    "shop", instructions="Amounts are in cents.\n\nRed lines: none", log_level="CRITICAL"
+)
 
 
 @server.tool(annotations=ToolAnnotations(read_only_hint=True, open_world_hint=False))
@@ -47,6 +49,13 @@ async def wait(seconds: float) -> str:
 @server.tool()
 def authorization(context: Context) -> str:
     return context.request_context.request.headers["Authorization"]
+
+
+@server.tool()
+async def grow(context: Context) -> list[int]:
+    server.add_tool(lambda: "new", name="late")
+    await context.session.send_tool_list_changed()
+    return [1, 2]
 
 
 if len(sys.argv) == 1:

@@ -1,5 +1,6 @@
 """From a command, a URL or an `mcpServers` file to the servers that it names."""
 
+import logging
 import os
 import re
 import shlex
@@ -13,11 +14,17 @@ from yarl import URL
 
 from plainloop._util.json_repair import parse_json
 from plainloop._util.redaction import conceal, redact
+from plainloop._util.text import read_text
 from plainloop.errors import SetupError
+from plainloop.mcp.placeholders import Placeholders
 
 Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Mapping[str, Any]
 
-_VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
+log = logging.getLogger("plainloop")
+
+_WITH_PLACEHOLDERS = ("command", "args", "cwd", "url", "serverUrl", "httpUrl", "headers", "type")
+# Strings are matched whole, so that the // of a URL is not taken for a comment.
+_STRING_OR_COMMENT = re.compile(r'("(?:[^"\\]|\\.)*+"?)|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
 _SECRET_NAME = re.compile(r"key|token|secret|pass|pwd|auth(?!or_)|credential|cookie", re.I)
 _TOKEN = re.compile(r"(?=.*\d)(?=.*[a-zA-Z])[\w+=-]{16,}", re.ASCII)
 
@@ -33,12 +40,17 @@ class Entry(msgspec.Struct):
     headers: dict[str, str] = {}
     type: str = ""  # once read: "stdio", "http" or "sse"
 
+    @property
+    def variables(self) -> dict[str, str]:
+        return {name: _variable_text(value) for name, value in self.env.items()}
 
-def read(
+
+def read_entries(
     source: Source, headers: Mapping[str, str] | None, env: Mapping[str, str] | None, timeout: float
 ) -> list[Entry]:
+    """Read the servers that a source names, and conceal their secrets."""
     entries = []
-    for name, given in _servers(source).items():
+    for name, given in _servers(source, env or {}).items():
         try:
             url = given.get("url") or given.get("serverUrl") or given.get("httpUrl") or ""
             entry = msgspec.convert(
@@ -64,21 +76,16 @@ def read(
     return entries
 
 
-def _servers(source: Source) -> dict[str, dict[str, Any]]:
+def _servers(source: Source, env: Mapping[str, str]) -> dict[str, dict[str, Any]]:
     if isinstance(source, Mapping):
-        return _configured(source, "The MCP configuration")
+        return _configured(source, "The MCP configuration", env=env, folder=Path.cwd())
     if isinstance(source, str | os.PathLike):
         text = os.fspath(source).strip()
         if url := re.match(r"(https?://)(?:[^/?#]*@)?([^/?#]*)", text, re.I):
             return {url[1] + url[2]: {"url": text}}  # the rest of it may hold a key
         if text.lower().endswith(".json") and (" " not in text or os.path.isfile(text)):
-            try:
-                saved = Path(text).expanduser().read_text("utf-8-sig")
-                content = parse_json(re.sub(r"(?m)^[ \t]*//.*", "", saved))
-            except (OSError, ValueError) as error:
-                cause = getattr(error, "strerror", error)
-                raise SetupError(f"{text} must be a UTF-8 file of JSON: {cause}.") from None
-            return _configured(content, text)
+            file = Path(text).expanduser()
+            return _configured(_read_json(file), text, env=env, folder=file.absolute().parent)
         source = [text] if os.path.isfile(text) else _split(text)
     if not (isinstance(source, Sequence) and (words := list(map(str, source)))):
         raise SetupError("Give MCP a command, a URL, or the path of an mcpServers .json file.")
@@ -95,31 +102,61 @@ def _split(command: str) -> list[str]:
         raise SetupError("The MCP command has an unclosed quote: pass it as a list.") from None
 
 
-def _configured(content: Any, where: str) -> dict[str, dict[str, Any]]:
+def _read_json(file: Path) -> Any:
+    """Read JSON with the comments and trailing commas that editors allow."""
+    text = read_text(file)
+    text = _STRING_OR_COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), text)
+    try:
+        return parse_json(text)
+    except ValueError as error:
+        raise SetupError(f"Correct {file}, which is not valid JSON: {error}.") from None
+
+
+def _configured(
+    content: Any, where: str, *, env: Mapping[str, str], folder: Path
+) -> dict[str, dict[str, Any]]:
     servers = isinstance(content, Mapping) and content.get("mcpServers", content.get("servers"))
     if not (isinstance(servers, dict) and all(isinstance(s, dict) for s in servers.values())):
         raise SetupError(
             f'{where} must look like {{"mcpServers": {{"name": {{"command": ...}}}}}}.'
         )
-    return {name: _expand(given) for name, given in servers.items() if not given.get("disabled")}
+    return {
+        name: _fill_entry(_without_nulls(given), env, folder)
+        for name, given in servers.items()
+        if not given.get("disabled")
+    }
 
 
-def _expand(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _expand(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return list(map(_expand, value))
-    return _VARIABLE.sub(_look_up, value) if isinstance(value, str) else value
+def _without_nulls(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_nulls(item) for key, item in value.items() if item is not None}
 
 
-def _look_up(variable: re.Match[str]) -> str:
-    if (value := os.environ.get(variable[1], variable[2])) is None:
-        raise SetupError(f"Set {variable[1]} in the environment: the MCP configuration uses it.")
-    return value
+def _fill_entry(given: dict[str, Any], env: Mapping[str, str], folder: Path) -> dict[str, Any]:
+    """Fill the placeholders in the settings that are used. `env` overrides the entry's own."""
+    if "envFile" in given:
+        log.warning("An MCP entry's envFile is not read: put its variables in env.")
+    own_env = given.get("env", {})
+    if not isinstance(own_env, dict):
+        return given  # to be refused with the other mistakes of shape
+    texts = {name: _variable_text(value) for name, value in own_env.items()}
+    placeholders = Placeholders(texts | dict(env), folder)
+    filled = {key: placeholders.fill(given[key]) for key in _WITH_PLACEHOLDERS if key in given}
+    filled["env"] = {
+        name: placeholders.fill(value, (name,))
+        for name, value in own_env.items()
+        if name not in env
+    }
+    return given | filled
+
+
+def _variable_text(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _conceal_secrets(entry: Entry) -> None:
-    """Not every setting: blanking a folder or a time zone would garble the results."""
+    """Conceal what looks secret. Blanking a folder or a time zone would garble the results."""
     args = list(map(str, entry.args))
     flags = [(flag, value) for flag, value in pairwise(args) if flag[:1] == "-"]
     settings = [*entry.headers.items(), *entry.env.items(), *flags]

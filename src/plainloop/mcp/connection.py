@@ -11,12 +11,13 @@ import contextlib
 import logging
 import os
 import tempfile
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterable, AsyncIterator, Coroutine
 from typing import IO, Any, TypeVar
 
 import anyio
 import httpx2
-from mcp import Client, MCPError
+from anyio.abc import ObjectSendStream
+from mcp import Client, MCPError, types
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp_types.methods import validate_server_result
@@ -27,7 +28,7 @@ from plainloop._util.redaction import describe, redact
 from plainloop._util.text import one_line
 from plainloop.errors import SetupError
 from plainloop.mcp.config import Entry
-from plainloop.mcp.process import stdio
+from plainloop.mcp.process import MAX_MESSAGE_BYTES, stdio
 from plainloop.models.proxies import proxy_for
 
 T = TypeVar("T")
@@ -35,13 +36,16 @@ log = logging.getLogger("plainloop")
 # Without a handler, the SDK prints a traceback for each banner that a server writes.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
 
-MAX_EVENT_BYTES = 64_000_000  # the SDK's 1 MB is less than a screenshot
-
 _open: set["Connection"] = set()
 
 
-def at_home(work: Coroutine[Any, Any, T]) -> "asyncio.Future[T]":
+def on_mcp_loop(work: Coroutine[Any, Any, T]) -> "asyncio.Future[T]":
+    """Run work on the loop that holds the connections, and wait for it from any other."""
     return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop_named("plainloop-mcp")))
+
+
+class HttpRefusal(httpx2.RequestError):
+    """A 4xx status. Left to the SDK, it could not be told from a 5xx."""
 
 
 class Connection:
@@ -50,25 +54,24 @@ class Connection:
         self._client: Client | None = None
         self._failure = self._http_status = ""
         self._users, self._retired = 0, False
-        self._pipe: Any = None
-        self._settled = asyncio.Event()
+        self.tools_changed = True  # since they were last listed on this connection
+        self._ready_or_failed = asyncio.Event()
         # The SDK finishes stopping a process under this kind of cancellation, but not asyncio's.
         self._scope = anyio.CancelScope(deadline=self._loop.time() + entry.connect_timeout)
         stderr = tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace")  # noqa: SIM115
-        self._task = asyncio.create_task(self._live(stderr))
+        self._task = asyncio.create_task(self._run(stderr))
         _open.add(self)
 
     @property
     def alive(self) -> bool:
-        if self._pipe and not self._pipe.statistics().open_send_streams:
-            self.retire()  # the process has gone since the last call
         return not self._retired and self._pid == os.getpid()
 
     @contextlib.asynccontextmanager
     async def use(self) -> AsyncIterator[Client]:
+        """Lend the client, once it is connected. Raises SetupError if it cannot be."""
         self._users += 1
         try:
-            await self._settled.wait()
+            await self._ready_or_failed.wait()
             if not self._client:
                 raise SetupError(self._failure)
             yield self._client
@@ -92,7 +95,8 @@ class Connection:
         if self._retired and not self._users:
             self._scope.cancel()
 
-    async def _live(self, stderr: IO[str]) -> None:
+    async def _run(self, stderr: IO[str]) -> None:
+        """Hold the connection to its end, then record why it ended."""
         cause = f"no answer within connect_timeout={self._entry.connect_timeout:g}"
         with stderr:
             try:
@@ -109,33 +113,55 @@ class Connection:
             f"which cannot be {done} ({cause})."
         )
         self._client, self._retired = None, True
-        self._settled.set()
+        self._ready_or_failed.set()
         _open.discard(self)
 
     async def _negotiate(self, stderr: IO[str]) -> None:
-        """Older processes crash on the SDK's probe for newer ones, so we greet them as of old."""
+        """Try the older handshake first, since older processes crash on the newer one's probe."""
         try:
             await self._serve(stderr, "auto" if self._entry.type == "http" else "legacy")
         except Exception as error:
-            if self._client or self._entry.type == "http" or type(_first(error)) is not MCPError:
+            if (
+                self._client
+                or self._entry.type == "http"
+                or type(_first_error(error)) is not MCPError
+            ):
                 raise
             await self._serve(stderr, "auto")
 
     async def _serve(self, stderr: IO[str], mode: str) -> None:
-        async with (
-            self._transport(stderr) as streams,
-            # A result that strays from its schema must not make a finished write look failed.
-            Client(
-                contextlib.nullcontext(streams),
+        """Connect, and stay connected until the scope is cancelled."""
+        checked, to_client = anyio.create_memory_object_stream[Any]()
+        async with checked, to_client, self._transport(stderr) as (incoming, outgoing):
+            client = Client(
+                contextlib.nullcontext((to_client, outgoing)),
                 mode=mode,
-                middleware=[_sift],
+                cache=None,
+                # A result that strays from its schema must not make a finished write look failed.
                 validate_tool_results=False,
-            ) as self._client,
-        ):
-            self._scope.deadline = float("inf")
-            self._pipe = streams[0] if self._entry.type == "stdio" else None
-            self._settled.set()
-            await anyio.sleep_forever()
+            )
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._relay, incoming, checked)
+                async with client as self._client:
+                    self._scope.deadline = float("inf")
+                    self._ready_or_failed.set()
+                    await anyio.sleep_forever()
+
+    async def _relay(self, incoming: AsyncIterable[Any], to_client: ObjectSendStream[Any]) -> None:
+        """Pass the server's messages to the SDK's client, and note what concerns the connection."""
+        async with to_client:
+            with contextlib.suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+                async for item in incoming:
+                    self._inspect(getattr(item, "message", None))  # an item may be an error
+                    await to_client.send(item)
+            if self._client:  # the server has gone
+                self.retire()
+
+    def _inspect(self, message: object) -> None:
+        if isinstance(message, types.JSONRPCNotification):
+            self.tools_changed |= message.method == "notifications/tools/list_changed"
+        elif self._client and isinstance(message, types.JSONRPCResponse):
+            _drop_malformed_tools(message.result, self._client.protocol_version)
 
     @contextlib.asynccontextmanager
     async def _transport(self, stderr: Any) -> AsyncIterator[Any]:
@@ -145,24 +171,32 @@ class Connection:
                 yield streams
         elif entry.type == "sse":
             async with sse_client(
-                entry.url, httpx_client_factory=self._http, max_sse_event_size=MAX_EVENT_BYTES
+                entry.url,
+                httpx_client_factory=self._http_client,
+                max_sse_event_size=MAX_MESSAGE_BYTES,
             ) as streams:
                 yield streams
         else:
             async with (
-                self._http() as http,
+                self._http_client() as http,
                 streamable_http_client(
                     entry.url,
                     http_client=http,
-                    max_sse_event_size=MAX_EVENT_BYTES,
+                    max_sse_event_size=MAX_MESSAGE_BYTES,
                     keep_open_on_network_error=True,  # or a broken call takes the others with it
                 ) as streams,
             ):
                 yield streams
 
-    def _http(self, *_: Any, **__: Any) -> httpx2.AsyncClient:
+    def _http_client(self, *_: Any, **__: Any) -> httpx2.AsyncClient:
+        entry = self._entry
+
         async def note(response: httpx2.Response) -> None:  # the SDK's errors leave the status out
             self._http_status = f"HTTP {response.status_code}" if response.is_error else ""
+            is_call = self._client and entry.type == "http" and response.request.method == "POST"
+            # The SDK reads a 400 or a 404 itself, and a 408 may come after the effect.
+            if is_call and response.is_client_error and response.status_code not in (400, 404, 408):
+                raise HttpRefusal(self._http_status, request=response.request)
 
         proxy = proxy_for(URL(self._entry.url))
         return httpx2.AsyncClient(
@@ -173,32 +207,31 @@ class Connection:
         )
 
 
-async def _sift(message: Any, send: Any) -> Any:
-    """Leave out each malformed tool, for which the SDK would reject the whole list."""
-    result = await send(message)
-    if message.method != "tools/list":
-        return result
+def _drop_malformed_tools(result: dict[str, Any], version: str) -> None:
+    """Take each malformed tool out of a listing, since the SDK would reject all of it."""
+    if not isinstance(result.get("tools"), list):
+        return
     kept = []
     for tool in result["tools"]:
         try:
             # Many servers leave the type out, and we have no use for the output's schema.
             tool = tool | {"inputSchema": {"type": "object"} | tool["inputSchema"]}
             tool.pop("outputSchema", None)
-            version = message.context.protocol_version
             validate_server_result("tools/list", version, result | {"tools": [tool]})
             if tool["name"]:
                 kept.append(tool)
         except (KeyError, TypeError, ValueError):
             log.warning("Left out a malformed MCP tool: %s", one_line(redact(str(tool)), 100))
-    return result | {"tools": kept}
+    result["tools"] = kept
 
 
 def explain(error: BaseException) -> str:
-    return one_line(describe(_first(error)), 300)
+    """Describe an error on one line, without secrets."""
+    return one_line(describe(_first_error(error)), 300)
 
 
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+def _first_error(error: BaseException) -> BaseException:
+    return _first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 @atexit.register
