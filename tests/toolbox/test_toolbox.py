@@ -158,6 +158,34 @@ def test_replacing_needs_approval(attempt, folder):
     assert (file.read_text(), file.stat().st_mode, os.listdir(folder)) == ("new", mode, ["a.txt"])
 
 
+@pytest.mark.parametrize("data", [b"\xef\xbb\xbfa,b\r\n1,2\r\n", b"a\r\nb\nc\rd", b"a\nb"])
+def test_writing_back_what_was_read_changes_nothing(attempt, folder, data):
+    (file := folder / "a.csv").write_bytes(data)
+    if os.name != "nt" and os.getuid() == 0:
+        os.chown(file, 65534, 65534)
+    before = file.stat()
+    text = attempt("read_file", path="a.csv").actions[0].result
+    result = attempt("write_file", path="a.csv", text=text)
+    assert attempt.agent.resume(result.id, approve=result.pending).actions[0].ok
+    after = file.stat()
+    assert (file.read_bytes(), after.st_uid, after.st_gid) == (data, before.st_uid, before.st_gid)
+
+
+@posix
+def test_a_loop_of_links_does_not_spoil_a_listing(folder):
+    (folder / "loop").symlink_to("loop")
+    (folder / "sub").mkdir()
+    assert toolbox.files(folder)[0]() == "loop\nsub/"
+
+
+def test_a_write_that_cannot_start_says_that_nothing_happened(attempt, folder):
+    (folder / "plain").write_text("a file")
+    result = attempt("write_file", path="plain/a.txt", text="x")
+    assert result.actions[0].result.startswith("Nothing was written")
+    with pytest.raises(ToolError, match="Nothing was written"):
+        toolbox.memo(folder / "plain" / "memo.md")("A note.")
+
+
 def test_a_file_made_after_the_gate_is_not_replaced(attempt, folder):
     def intrude(event):
         if type(event).__name__ == "CallStarted":

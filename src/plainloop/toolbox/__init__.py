@@ -14,7 +14,7 @@ __all__ = ["HIDDEN", "calculate", "current_time", "fetch", "files", "memo", "sta
 
 
 def starter(folder: str | os.PathLike[str] = ".") -> list[Tool]:
-    """All of them, with the files and the memo under `folder`."""
+    """Make all the starter tools, with the files and the memo under `folder`."""
     return [
         calculate,
         current_time,

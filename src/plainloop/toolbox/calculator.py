@@ -26,7 +26,7 @@ def _power(base: Number, exponent: Number) -> Number:
 
 
 def _round(number: Number, digits: Number = 0) -> Number:
-    """Halves go away from zero, as in a shop, where Python would take them to the even digit."""
+    """Round halves away from zero, as a shop does. Python would take them to the even digit."""
     scale = _power(Fraction(10), digits)
     whole = math.floor(abs(Fraction(str(number))) * scale + Fraction(1, 2))
     return (whole if number >= 0 else -whole) / scale
@@ -40,8 +40,8 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 _FROM_MATH = ("sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tan", "floor", "ceil")
 _FUNCTIONS: dict[str, Any] = {name: getattr(math, name) for name in _FROM_MATH}
 _FUNCTIONS |= {"abs": abs, "min": min, "max": max, "round": _round, "pow": _power}
-_SPELLINGS = {wide: chr(wide - 0xFEE0) for wide in range(0xFF01, 0xFF5F)}  # a Chinese keyboard's
-_SPELLINGS |= {ord(a): b for a, b in {"^": "**", "×": "*", "÷": "/", "−": "-", "π": "pi"}.items()}
+_SYMBOLS = {wide: chr(wide - 0xFEE0) for wide in range(0xFF01, 0xFF5F)}  # a Chinese keyboard's
+_SYMBOLS |= {ord(a): b for a, b in {"^": "**", "×": "*", "÷": "/", "−": "-", "π": "pi"}.items()}
 
 
 @tool(read_only=True)
@@ -56,7 +56,7 @@ def calculate(expression: str) -> str:
         raise ToolError(
             f"Split the expression into parts of {MAX_CHARACTERS:,} characters or less."
         )
-    source = " ".join(expression.translate(_SPELLINGS).split()).rstrip("= ")
+    source = " ".join(expression.translate(_SYMBOLS).split()).rstrip("= ")
     try:
         if re.search(r"\S% ?[-+]", source):
             raise SyntaxError  # "50% - 3" is not meant as a remainder

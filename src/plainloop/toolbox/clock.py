@@ -35,7 +35,7 @@ def _zone(name: str) -> tzinfo:
 
 @functools.cache
 def _zones() -> dict[str, str]:
-    """By name in any letter case, and by city alone."""
+    """Index the zones by name in lower case, and by city alone."""
     names = sorted(zoneinfo.available_timezones())
     cities = {name.rpartition("/")[2].lower(): name for name in names}
     china = dict.fromkeys(("beijing", "asia/beijing", "北京", "上海"), "Asia/Shanghai")

@@ -1,13 +1,17 @@
 """Files under one folder, and a memo."""
 
+import codecs
+import contextlib
 import os
 import shutil
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from plainloop._util.text import read_text
 from plainloop.errors import SetupError, ToolError
 from plainloop.tools.tool import Context, Tool, tool
 
@@ -28,7 +32,7 @@ class _Folder:
         self.new: set[tuple[str, str]] = set()  # let past the gate because no such file existed
 
     def find(self, path: str) -> Path:
-        """Where a path really leads. Both the way there and the end must be allowed."""
+        """Find where a path really leads. Both the way there and the end must be allowed."""
         root = Path(os.path.realpath(self.root))
         asked = Path(os.path.abspath(root / path.replace("\\", "/")))
         # Its spelling first, since on Windows merely resolving //host/share contacts that host.
@@ -57,7 +61,7 @@ class _Folder:
         if not (folder := self.find(path)).is_dir():
             raise ToolError("There is no such folder. Leave the path out to list the top.")
         with os.scandir(folder) as entries:
-            names = sorted(e.name + "/" * e.is_dir() for e in entries if not self.hides(e.name))
+            names = sorted(_listed_name(entry) for entry in entries if not self.hides(entry.name))
         more = f"\n[And {len(names) - MAX_ENTRIES:,} more.]" if len(names) > MAX_ENTRIES else ""
         return "\n".join(names[:MAX_ENTRIES]) + more or "The folder is empty."
 
@@ -72,9 +76,14 @@ class _Folder:
         if file.stat().st_size > MAX_BYTES:
             raise ToolError(f"The file is over the limit of {MAX_BYTES:,} bytes.")
         try:
-            return file.read_text("utf-8-sig") or "The file is empty."
-        except UnicodeError:
+            text = read_text(file)
+        except SetupError as error:  # its message has the full path, which the model need not see
+            if isinstance(error.__cause__, OSError):
+                raise ToolError(f"The file cannot be read ({error.__cause__.strerror}).") from None
             raise ToolError("The file is not UTF-8 text. Ask the user to save it so.") from None
+        if _uses_crlf(text.encode()):
+            text = text.replace("\r\n", "\n")  # write_file puts them back
+        return text or "The file is empty."
 
     def write_file(self, path: str, text: str, context: Context) -> str:
         """Save a text file. Use it when asked to. Replacing needs approval. Fails if out of reach.
@@ -83,20 +92,22 @@ class _Folder:
             path: The file's name or relative path, exactly as given.
             text: The whole content of the file.
         """
-        file, data = self.find(path), text.encode()
         must_be_new = (context.run_id, path) in self.new
         self.new.discard((context.run_id, path))
-        if file.is_dir() or len(data) > MAX_BYTES:
-            raise ToolError(f"Give the path of a file, and at most {MAX_BYTES:,} bytes of text.")
-        file.parent.mkdir(parents=True, exist_ok=True)
-        if must_be_new or not file.exists():
-            with file.open("xb") as opened:  # fails if someone has made the file meanwhile
-                opened.write(data)
-            return f"Created {path}."
-        _replace(file, data)
-        return f"Replaced {path}."
+        data = text.encode()
+        with _nothing_written_on_error():
+            file = self.find(path)
+            if file.is_dir() or len(data) > MAX_BYTES:
+                raise ToolError(f"Give a file's path, and at most {MAX_BYTES:,} bytes of text.")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            if must_be_new or not file.exists():
+                _create(file, data)
+                return f"Created {path}."
+            _replace(file, _in_style_of(file, data))
+            return f"Replaced {path}."
 
     def would_replace(self, arguments: dict[str, Any], context: Context) -> bool:
+        """Tell whether the call needs approval, and note a file that must then be new."""
         call = (context.run_id, arguments["path"])
         try:
             exists = self.find(arguments["path"]).is_file()
@@ -106,22 +117,72 @@ class _Folder:
         return exists
 
 
+def _listed_name(entry: os.DirEntry[str]) -> str:
+    # The entry's own is_dir raises on a loop of links.
+    return f"{entry.name}/" if os.path.isdir(entry) else entry.name
+
+
+@contextlib.contextmanager
+def _nothing_written_on_error() -> Iterator[None]:
+    """Report a failure as a ToolError, which tells the runtime that the write did not happen."""
+    try:
+        yield
+    except OSError as error:
+        raise ToolError(f"Nothing was written ({error.strerror}).") from None
+
+
+def _uses_crlf(data: bytes) -> bool:
+    return 0 < data.count(b"\r\n") == data.count(b"\n")
+
+
+def _in_style_of(file: Path, data: bytes) -> bytes:
+    """Give new content the file's line endings and byte-order mark, which the model never saw."""
+    with file.open("rb") as opened:
+        old = opened.read(MAX_BYTES)
+    if _uses_crlf(old) and b"\r\n" not in data:
+        data = data.replace(b"\n", b"\r\n")
+    if old.startswith(codecs.BOM_UTF8) and not data.startswith(codecs.BOM_UTF8):
+        data = codecs.BOM_UTF8 + data
+    return data
+
+
+def _create(file: Path, data: bytes) -> None:
+    """Write a new file whole, or leave none."""
+    opened = file.open("xb")  # fails if someone has made the file meanwhile
+    try:
+        with opened:
+            opened.write(data)
+    except OSError:
+        file.unlink()
+        raise
+
+
 def _replace(file: Path, data: bytes) -> None:
-    """In one step, so that a crash or a full disk leaves the old content."""
+    """Replace a file in one step, so that a crash or a full disk leaves the old content."""
     draft = file.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
-        draft.touch(exist_ok=False)
+        draft.touch(0o600, exist_ok=False)
+        _copy_owner(file, draft)
         shutil.copymode(file, draft)
         draft.write_bytes(data)
         draft.replace(file)
-    finally:
+    except BaseException:
         draft.unlink(missing_ok=True)
+        raise
+
+
+def _copy_owner(source: Path, target: Path) -> None:
+    if sys.platform != "win32":
+        status = source.stat()
+        with contextlib.suppress(OSError):  # only root may give a file away
+            os.chown(target, -1, status.st_gid)
+            os.chown(target, status.st_uid, -1)
 
 
 def files(
     folder: str | os.PathLike[str] = ".", *, hidden: Iterable[str] = HIDDEN, untrusted: bool = True
 ) -> list[Tool]:
-    """`list_files`, `read_file` and `write_file`, confined to a folder.
+    """Make `list_files`, `read_file` and `write_file`, confined to a folder.
 
     Args:
         hidden: Patterns for the names of files and folders that are kept out of reach.
@@ -138,7 +199,7 @@ def files(
 
 
 def memo(path: str | os.PathLike[str] = "memo.md") -> Tool:
-    """`add_memo`, which appends a dated line to this file."""
+    """Make `add_memo`, which appends a dated line to this file."""
     place, name = _Folder(Path(path).parent), Path(path).name
 
     def add_memo(text: str) -> str:
@@ -150,8 +211,11 @@ def memo(path: str | os.PathLike[str] = "memo.md") -> Tool:
         if not text.strip():
             raise ToolError("The note is empty. Give its text.")
         line = f"- {datetime.now():%Y-%m-%d %H:%M} {' '.join(text.split())}"
-        (file := place.find(name)).parent.mkdir(parents=True, exist_ok=True)
-        with file.open("a+b") as opened:
+        with _nothing_written_on_error():
+            file = place.find(name)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            opened = file.open("a+b")
+        with opened:  # a failure from here on may leave part of the line
             opened.seek(max(opened.tell() - 1, 0))
             start = "" if opened.read(1) in (b"", b"\n") else "\n"  # after an edit by hand
             opened.write(f"{start}{line}\n".encode())

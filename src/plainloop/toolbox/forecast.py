@@ -30,7 +30,7 @@ def weather(
     geocoding_url: str = "https://geocoding-api.open-meteo.com",
     forecast_url: str = "https://api.open-meteo.com",
 ) -> Tool:
-    """`get_weather`, from Open-Meteo or from servers of its shape at these base URLs."""
+    """Make `get_weather`, which asks Open-Meteo, or servers of its shape at these base URLs."""
 
     async def get_weather(city: str, country: str = "", days: int = 3) -> Json:
         """Get a city's weather. Use it for now or later. Fails on an unknown city or offline.
@@ -71,7 +71,7 @@ async def _locate(base_url: str, city: str, country: str) -> Json:
         raise ToolError(f"No place is called {city}. Try the city's name alone, or in English.")
 
     def weight(place: Json) -> int:
-        """Names match by their start, so Bath has to win against the larger Bathinda."""
+        """Favour an exact name, so that Bath wins against the larger Bathinda."""
         exact = place["name"].casefold() in map(str.casefold, names)
         return int(place.get("population") or 0) * (20 if exact else 1) + exact
 

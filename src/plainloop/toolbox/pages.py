@@ -28,7 +28,7 @@ _BLOCK = re.compile(r"p|div|br|hr|li|tr|h\d|d[dt]|pre|title|table|section|articl
 
 
 def fetch(*, allow: Iterable[str] = ()) -> Tool:
-    """`fetch_page`. `allow` names private addresses that it may reach, such as "10.1.0.0/16"."""
+    """Make `fetch_page`. `allow` names private networks that it may reach, as "10.1.0.0/16"."""
     try:
         guard = functools.partial(_guarded_socket, [ip_network(each) for each in allow])
     except ValueError as error:
@@ -84,7 +84,7 @@ def is_public(address: str) -> bool:
 
 
 def _guarded_socket(allowed: list[IPv4Network | IPv6Network], target: Any) -> socket.socket:
-    """Sees the very address of each connection, so no redirect or DNS answer gets round it."""
+    """Check the address of each connection, so that no redirect or DNS answer gets round it."""
     family, kind, protocol, _, (address, *_) = target
     if not (is_public(address) or any(ip_address(address) in network for network in allowed)):
         raise ToolError(f"That leads to the private address {address}, which is not allowed.")
@@ -92,6 +92,7 @@ def _guarded_socket(allowed: list[IPv4Network | IPv6Network], target: Any) -> so
 
 
 def _decode(body: bytes, charset: str | None) -> str:
+    """Decode a page in the encoding that its header or its markup declares."""
     declared = _CHARSET.search(body[:2048])
     charset = (charset or (declared[1].decode() if declared else "utf-8")).lower()
     with contextlib.suppress(LookupError, ValueError):

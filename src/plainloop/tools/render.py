@@ -62,9 +62,12 @@ def _to_json(value: Any) -> str:
 
 def _encode(value: Any, bytes_mode: Literal["utf8", "base64"]) -> bytes:
     # JSON has no NaN or Infinity. As strings, they still say what they are.
-    return pydantic_core.to_json(
+    data = pydantic_core.to_json(
         value, bytes_mode=bytes_mode, inf_nan_mode="strings", fallback=_simplify
     )
+    if b"NaN" in data or b"Infinity" in data:  # a pydantic model may ask to have them bare
+        return pydantic_core.to_json(pydantic_core.from_json(data), inf_nan_mode="strings")
+    return data
 
 
 def _simplify(value: Any) -> Any:
