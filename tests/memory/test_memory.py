@@ -74,9 +74,10 @@ def test_words_match_in_chinese_and_english(memory):
 
 def test_a_repeat_is_stored_once_and_a_key_replaces(memory):
     [first] = memory.remember("lives in Oslo", key="home")
-    [again] = memory.remember(["\ufeffLives in  Oslo.\r\n", "", "lives in Oslo"])
+    [again] = memory.remember(["Lives in  Oslo.\r\n", "", "lives in Oslo"])
     assert (again.id, again.key) == (first.id, "home")
     assert len(memory.recall("lives")) == 1
+    assert memory.keys() == ["home"]
     memory.remember("lives in Lima now", key="home")
     assert texts(memory.recall("lives in Oslo")) == texts(memory.facts()) == ["lives in Lima now"]
 

@@ -193,3 +193,54 @@ def test_the_current_fact_comes_last_in_a_prompt():
     for text in said:
         memory.remember(text)
     assert texts(memory.relevant("Where do I live?")) == said
+
+
+JAPANESE = [
+    "ユーザーは犬を二匹飼っています。",
+    "ユーザーは京都に住んでいます。",
+    "ユーザーはそばアレルギーがあります。",
+    "ユーザーはクレジットカードで払いたいと思っています。",
+    "ユーザーはりんごが好きです。",
+]
+KOREAN = [
+    "사용자는 고양이를 키우고 있습니다.",
+    "사용자는 부산에 살고 있습니다.",
+    "사용자는 땅콩 알레르기가 있어요.",
+    "사용자는 사과를 좋아합니다.",
+    "사용자는 차가 없는 학생입니다.",
+    "사용자의 나이는 서른입니다.",
+]
+
+
+@pytest.mark.parametrize(
+    ("facts", "query", "expected"),
+    [
+        (JAPANESE, "このコードは何をしているのですか？", []),
+        (JAPANESE, "明日の天気について教えてください。", []),
+        (JAPANESE, "会議がありますが、どうすればいいと思いますか", []),
+        (JAPANESE, "ユーザーの注文をキャンセルしたいです", []),
+        (JAPANESE, "ありがとうございました。よろしくお願いします。", []),
+        (JAPANESE, "犬の散歩はいつがいいですか", [0]),
+        (JAPANESE, "私はどこに住んでいますか", [1]),
+        (JAPANESE, "京都でそばを食べたい", [1, 2]),
+        (JAPANESE, "ｶｰﾄﾞは使えますか", [3]),
+        (JAPANESE, "りんごの値段は？", [4]),
+        (JAPANESE, "私は何が好きですか", [4]),
+        (KOREAN, "이 함수는 무엇을 하고 있습니까?", []),
+        (KOREAN, "내일 회의가 있어요. 감사합니다.", []),
+        (KOREAN, "사용자의 주문을 취소하고 싶습니다", []),
+        (KOREAN, "이것은 오류가 없는 보고서입니다", []),
+        (KOREAN, "고양이가 아파요", [0]),
+        (KOREAN, "부산에서 땅콩버터를 팔아요?", [1, 2]),
+        (KOREAN, "사과 가격", [3]),
+        (KOREAN, "제 나이가 몇이에요?", [5]),
+        (KOREAN, "차를 빌리고 싶어요", [4]),
+        (KOREAN, "제가 뭘 좋아해요?", [3]),
+    ],
+)
+def test_grammar_is_not_a_topic(facts, query, expected):
+    memory = Memory(":memory:")
+    memory.remember(facts)
+    assert set(texts(memory.relevant(query))) == {facts[number] for number in expected}
+    if expected:
+        assert facts.index(memory.recall(query)[0].text) in expected

@@ -13,7 +13,7 @@ FILES = ["config.json", "model.safetensors"]
 
 
 def convert(folder: Path, target: Path) -> None:
-    """From the `tokens` of one text to their mean vector; or, with a classifier, to its score."""
+    """Write a graph from a text's `tokens` to their mean vector, or to a classifier's score."""
     graph = _Graph(folder)
     states = graph.embed("tokens")
     for number in range(graph.config["num_hidden_layers"]):
@@ -39,7 +39,7 @@ class _Graph:
         self.constants: list[TensorProto] = []
 
     def add(self, operator: str, *inputs: Any, **attributes: Any) -> str:
-        """Inputs are arrays, or the names of earlier outputs. Returns the name of this one's."""
+        """Add a node, and return its output's name. Inputs are arrays or earlier outputs' names."""
         names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
         domain, _, kind = operator.rpartition(".")
         output = f"output{len(self.nodes)}"

@@ -40,9 +40,9 @@ class Embedder:
         self._unrelated: tuple[str, list[bytes]] = "", []
         self._function: Callable[[list[str]], Any]
         if isinstance(embed, str) and embed.strip().lower() == "local":
-            from plainloop.memory import local
+            from plainloop.memory.local import EMBEDDER, embed_locally, rerank
 
-            self._function, self.rerank, self._model = local.embed, local.rerank, local.EMBEDDER
+            self._function, self.rerank, self._model = embed_locally, rerank, EMBEDDER
         elif isinstance(embed, str | Model):
             model = Model(embed) if isinstance(embed, str) else embed
             place = hashlib.sha256(str(model.base_url).encode())  # it may hold a password
@@ -57,14 +57,14 @@ class Embedder:
             )
 
     async def embed(self, texts: Sequence[str]) -> tuple[str, list[bytes]]:
-        """The model's name, and the vectors."""
+        """Embed texts. Returns the model's name, and the vectors."""
         self._model = self._model or self._fingerprint(*await self._call([PROBE]))
         vectors = await self._call([head(text, MAX_TOKENS) for text in texts])
         self.name = name = f"{self._model} {len(vectors[0]) // 4}"
         return name, vectors
 
-    async def bar(self, name: str, query: bytes) -> float:
-        """The similarity above which a fact is about the same thing as the query."""
+    async def threshold(self, name: str, query: bytes) -> float:
+        """Find the similarity above which a text is about the same thing as the query."""
         if self._unrelated[0] != name:
             self._unrelated = await self.embed(UNRELATED)
         mean, spread = mean_and_spread([similarity(query, other) for other in self._unrelated[1]])
@@ -75,7 +75,7 @@ class Embedder:
         return await in_thread(_normalise, vectors, len(texts))
 
     def _fingerprint(self, probe: bytes) -> str:
-        """A function is known by its name and by what it does, to within rounding errors."""
+        """Identify a function by its name and by what it does, to within rounding errors."""
         seeded = random.Random(0)
         planes = (array("f", [seeded.random() - 0.5 for _ in probe[::4]]) for _ in range(24))
         sides = "".join("01"[similarity(probe, plane.tobytes()) > 0] for plane in planes)

@@ -7,16 +7,20 @@ import operator
 import threading
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import TypeVar
 
-from plainloop.memory.store import Changes, Row
-from plainloop.memory.words import WordIndex
+from plainloop.memory.bm25 import BM25
+from plainloop.memory.stores.base import Changes, Row
 
 # In a store of a few facts, a faint match of words would otherwise stand out as a strong one.
 LEAST_WORD_SPREAD = 0.4
+RERANK_WEIGHT = 1.5  # beside the first ranking
+
+T = TypeVar("T")
 
 
 class Index:
-    """Its methods block, and any thread may call them."""
+    """One user's facts. Its methods block, and any thread may call them."""
 
     def __init__(self) -> None:
         self.cursor: object = None
@@ -25,14 +29,14 @@ class Index:
         self._counter = itertools.count()
         self._numbers: dict[str, int] = {}
         self._rows: dict[int, Row] = {}
-        self._words = WordIndex()
+        self._words = BM25()
         self._vectors: defaultdict[str, Vectors] = defaultdict(Vectors)  # by embedder
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def apply(self, since: object, changes: Changes) -> bool:
-        """False if another thread has moved the index on meanwhile."""
+        """Apply a store's changes. Returns False if another thread has moved the index on."""
         with self._lock:
             if self.cursor != since:
                 return self.cursor == changes.cursor
@@ -72,22 +76,41 @@ class Index:
             return self._vectors[embedder].nearest(vector, limit)
 
     def rank(self, query: str, similar: dict[str, float], limit: int) -> list[tuple[float, Row]]:
-        """The best by words and by vectors together. Of equals, the newest comes first."""
+        """Rank facts by words and by vectors together. Of equals, the newest comes first."""
         with self._lock:
-            scores = self._words.search(query, limit)
-            if similar:
-                unmatched = [0.0] * (min(limit, len(self)) - len(scores))
-                scores = _standardise(scores, unmatched, LEAST_WORD_SPREAD)
-                near = {self._numbers[i]: s for i, s in similar.items() if i in self._numbers}
-                trust = len(near) / (len(near) + 3)  # among a few, one stands out by chance
-                for number, score in _standardise(near, [], 0.001).items():
-                    scores[number] = scores.get(number, 0) + trust * score
+            by_words = self._words.search(query, limit)
+            by_vectors = {self._numbers[i]: s for i, s in similar.items() if i in self._numbers}
+            scores = combine_scores(by_words, by_vectors, candidates=min(limit, len(self)))
             ranked = [(score, self._rows[number]) for number, score in scores.items()]
         return sorted(ranked, key=lambda pair: (-pair[0], -pair[1].created))
 
 
+def combine_scores(
+    by_words: dict[int, float], by_vectors: dict[int, float], *, candidates: int
+) -> dict[int, float]:
+    """Add two rankings of any texts. `candidates` is how many each was asked for and could give."""
+    if not by_vectors:
+        return by_words
+    unmatched = [0.0] * (candidates - len(by_words))
+    scores = _standardise(by_words, unmatched, LEAST_WORD_SPREAD)
+    trust = len(by_vectors) / (len(by_vectors) + 3)  # among a few, one stands out by chance
+    for number, score in _standardise(by_vectors, [], 0.001).items():
+        scores[number] = scores.get(number, 0) + trust * score
+    return scores
+
+
+def add_rerank_scores(ranked: list[tuple[float, T]], scores: list[float]) -> list[tuple[float, T]]:
+    """Add a reranker's scores to the leading items, and sort again."""
+    lowest = min(scores, default=0)
+    leading = [
+        (first + RERANK_WEIGHT * (second - lowest), item)
+        for (first, item), second in zip(ranked, scores, strict=False)
+    ]
+    return sorted(leading + ranked[len(scores) :], key=lambda pair: -pair[0])
+
+
 def _standardise(scores: dict[int, float], rest: list[float], least: float) -> dict[int, float]:
-    """In standard deviations above the lowest, so that scores on any scale can be added."""
+    """Express scores in standard deviations above the lowest, so that any two can be added."""
     values = [*scores.values(), *rest] or [0]
     lowest, (_, spread) = min(values), mean_and_spread(values)
     return {number: (score - lowest) / max(spread, least) for number, score in scores.items()}
@@ -103,7 +126,7 @@ def similarity(one: bytes, other: bytes | bytearray) -> float:
 
 
 class Vectors:
-    """Those of one embedder, end to end in one buffer."""
+    """The vectors of one embedder, end to end in one buffer."""
 
     def __init__(self) -> None:
         self.ids: list[str] = []
@@ -116,7 +139,7 @@ class Vectors:
         self._buffer += vector
 
     def remove(self, fact_id: str) -> None:
-        """The last one moves into the gap."""
+        """Remove a vector, and move the last one into the gap."""
         size = len(self._buffer) // len(self.ids)
         place, last = self._places.pop(fact_id), self.ids.pop()
         end = len(self.ids) * size

@@ -16,13 +16,13 @@ START, END, UNKNOWN = 0, 2, 3
 _loading = threading.Lock()
 
 
-def embed(texts: list[str]) -> list[Any]:
+def embed_locally(texts: list[str]) -> list[Any]:
     model = _model(EMBEDDER)
     return [model.run([START, *model.tokens(text)[:254], END]) for text in texts]
 
 
 def rerank(query: str, texts: list[str]) -> list[float]:
-    """How well the first of the texts answer the query, for as many as there is time for."""
+    """Score how well the leading texts answer the query, for as many as there is time for."""
     model, scores, spent = _model(RERANKER), [], 0
     asked = model.tokens(query)[:64]
     for text in texts:
@@ -54,7 +54,7 @@ class _Model:
         return [piece + 1 if piece else UNKNOWN for piece in self._tokenizer.encode(text[:4000])]
 
     def run(self, tokens: list[int]) -> Any:
-        """One text at a time, since in 8 bits a batch's texts would affect each other's results."""
+        """Run one text. In 8 bits, a batch's texts would affect each other's results."""
         return self._session.run(None, {"tokens": [tokens]})[0][0]
 
 
@@ -74,7 +74,7 @@ def _model(repo: str) -> _Model:
 
 
 def _prepare(repo: str) -> Path:
-    """The folder of the converted model. Once it is there, no start needs the network."""
+    """Return the converted model's folder. Once it is there, no start needs the network."""
     import huggingface_hub as hub
     from filelock import FileLock
 

@@ -17,9 +17,10 @@ from plainloop._util.redaction import describe
 from plainloop._util.text import encodable, measure, plain
 from plainloop.errors import ModelError, SetupError, StoreError
 from plainloop.memory.embedders import PROBE, Embedder
-from plainloop.memory.index import Index
-from plainloop.memory.store import Fact, Row, open_store
-from plainloop.memory.words import telling_terms, terms
+from plainloop.memory.index import Index, add_rerank_scores
+from plainloop.memory.stores import open_store
+from plainloop.memory.stores.base import Fact, Row
+from plainloop.memory.words import Topic
 from plainloop.models.model import Model
 
 MAX_CHARACTERS = 100_000  # of a fact; and of a query, the part that is read
@@ -28,7 +29,6 @@ BATCH = 250
 CANDIDATES = 100  # by words, and as many by vectors
 MAX_RELEVANT = 10
 FACTS_HELD = 250_000  # in the indexes of all users together; an index counts for 100 more
-RERANK_WEIGHT = 1.5  # beside the first ranking
 
 log = logging.getLogger("plainloop.memory")
 
@@ -50,7 +50,7 @@ class Memory:
         embed: str | Model | Callable[[list[str]], Any] | None = None,
         max_tokens: int = 500,
     ) -> None:
-        self.max_tokens = _count("max_tokens", max_tokens)
+        self.max_tokens = _check_count("max_tokens", max_tokens)
         self._store = open_store(store)
         self.embedder = None if embed is None else Embedder(embed)
         self._indexes: dict[str, Index] = {}  # the last used is last
@@ -65,24 +65,28 @@ class Memory:
         source: str | None = None,
     ) -> list[Fact]:
         """Store facts. A repeat is stored once, and a fact replaces the one that has its key."""
-        owner, key, source = _name("user", user), _name("key", key), _name("source", source)
-        rows = await in_thread(_rows, text_or_texts, key or None, source or None)
+        owner, key, source = (
+            _check_name("user", user),
+            _check_name("key", key),
+            _check_name("source", source),
+        )
+        rows = await in_thread(_make_rows, text_or_texts, key or None, source or None)
         stored: dict[str, Row] = {}
         for batch in _batches(rows):
             stored.update((row.digest, row) for row in await self._store.put(owner, batch))
         if embedder := self.embedder:  # only now, so that its failure loses nothing
             new = [row for row in stored.values() if row.embedder != (embedder.name or None)]
-            with _or_by_words():
+            with _fall_back_to_words():
                 for batch in _batches(new):
                     await self._embed(embedder, owner, batch)
         return [stored.get(row.digest, row).fact() for row in rows]
 
     async def arecall(self, query: str, top_k: int = 3, *, user: str | None = None) -> list[Fact]:
-        """The user's facts that best match the query, best first."""
-        return await self._search(query, _count("top_k", top_k), user, only_relevant=False)
+        """Find the user's facts that best match the query, best first."""
+        return await self._search(query, _check_count("top_k", top_k), user, only_relevant=False)
 
     async def arelevant(self, query: str, *, user: str | None = None) -> list[Fact]:
-        """What should enter a prompt: only facts that bear on the query, within `max_tokens`."""
+        """Choose what should enter a prompt: facts that bear on the query, within `max_tokens`."""
         chosen, room = [], self.max_tokens
         for fact in await self._search(query, MAX_RELEVANT, user, only_relevant=True):
             if (size := measure(f"- {fact.text}\n").tokens) <= room:
@@ -95,7 +99,7 @@ class Memory:
         """Delete one fact, or all of a user's, for good. Returns how many there were."""
         if fact_id is None and user is None:
             raise SetupError("Say what to forget, with a fact's id or user=.")
-        owner, fact_id = _name("user", user) or None, _name("fact_id", fact_id) or None
+        owner, fact_id = _check_name("user", user) or None, _check_name("fact_id", fact_id) or None
         count = await self._store.remove(owner, fact_id)
         if owner and not fact_id:
             with self._lock:
@@ -103,22 +107,22 @@ class Memory:
         return count
 
     async def afacts(self, *, user: str | None = None, limit: int | None = None) -> list[Fact]:
-        """The user's facts, newest first."""
-        limit = None if limit is None else _count("limit", limit)
-        rows = (await self._store.changes(_name("user", user), None)).rows
+        """List the user's facts, newest first."""
+        limit = None if limit is None else _check_count("limit", limit)
+        rows = (await self._store.changes(_check_name("user", user), None)).rows
         newest = await in_thread(sorted, rows, key=lambda row: -row.created)
         return await in_thread(lambda: [row.fact() for row in newest[:limit]])
 
     async def akeys(self, *, user: str | None = None) -> list[str]:
-        """The keys of the user's 40 newest facts that have one."""
-        return await in_thread((await self._index(_name("user", user))).newest_keys, 40)
+        """List the keys of the user's 40 newest facts that have one."""
+        return await in_thread((await self._index(_check_name("user", user))).newest_keys, 40)
 
     async def ausers(self) -> list[str]:
-        """The named users who have facts."""
+        """List the named users who have facts."""
         return await self._store.users(2**31 - 1)
 
     async def ahas_users(self) -> bool:
-        """Whether any named user has a fact."""
+        """Tell whether any named user has a fact."""
         return bool(await self._store.users(1))
 
     async def aclose(self) -> None:
@@ -132,6 +136,7 @@ class Memory:
     relevant = blocking(arelevant)
     forget = blocking(aforget)
     facts = blocking(afacts)
+    keys = blocking(akeys)
     users = blocking(ausers)
     has_users = blocking(ahas_users)
     close = blocking(aclose)
@@ -147,40 +152,36 @@ class Memory:
     ) -> list[Fact]:
         if not isinstance(query, str):
             raise SetupError(f"A query must be a string, not {type(query).__name__}.")
-        query, owner = encodable(query[:MAX_CHARACTERS]).strip(), _name("user", user)
+        query, owner = encodable(query[:MAX_CHARACTERS]).strip(), _check_name("user", user)
         index, limit = await self._index(owner), max(count, CANDIDATES)
         if not (query and count and len(index)):
             return []
         similar: dict[str, float] = {}
-        bar, rerank = 1.0, None
+        threshold, rerank = 1.0, None
         if embedder := self.embedder:
-            with _or_by_words():
+            with _fall_back_to_words():
                 name, [vector] = await embedder.embed([query])
                 similar = await self._nearest(embedder, owner, name, vector, limit)
-                bar = await embedder.bar(name, vector) if only_relevant else bar
+                threshold = await embedder.threshold(name, vector) if only_relevant else threshold
                 rerank = embedder.rerank
 
         def choose() -> list[Fact]:
             ranked = index.rank(query, similar, limit)
             if only_relevant:
-                telling = telling_terms(query)
+                topic = Topic(query)
                 ranked = [
                     (score, row)
                     for score, row in ranked[: 5 * count]
-                    if similar.get(row.id, -1) > bar or not telling.isdisjoint(terms(row.text))
+                    if similar.get(row.id, -1) > threshold or topic.is_shared_by(row.text)
                 ]
             if rerank and len(ranked) > 1:
-                second = rerank(query, [row.text for _, row in ranked])
-                for place, opinion in enumerate(second):
-                    score, row = ranked[place]
-                    ranked[place] = score + RERANK_WEIGHT * (opinion - min(second)), row
-                ranked.sort(key=lambda pair: -pair[0])
+                ranked = add_rerank_scores(ranked, rerank(query, [row.text for _, row in ranked]))
             return [row.fact(score) for score, row in ranked[:count]]
 
         return await in_thread(choose)
 
     async def _index(self, owner: str) -> Index:
-        """The owner's index, with all that any process has stored until now."""
+        """Return the owner's index, with all that any process has stored until now."""
         with self._lock:
             if (index := self._indexes.pop(owner, None)) is None:
                 index, held = Index(), sum(len(each) + 100 for each in self._indexes.values())
@@ -200,7 +201,7 @@ class Memory:
         behind = await in_thread(index.not_embedded_by, name)
         if behind and index.catching_up.acquire(blocking=False):
             try:
-                with _or_by_words():
+                with _fall_back_to_words():
                     await self._catch_up(embedder, owner, behind)
             finally:
                 index.catching_up.release()
@@ -209,7 +210,7 @@ class Memory:
         return await in_thread(index.nearest, name, vector, limit) if found is None else found
 
     async def _catch_up(self, embedder: Embedder, owner: str, rows: Sequence[Row]) -> None:
-        """Each batch is stored as it is done, so an interruption loses no work."""
+        """Embed facts anew. Each batch is stored when done, so an interruption loses no work."""
         batches, done, shown = _batches(rows), 0, -math.inf
         while batches:
             batch = batches.pop()
@@ -217,8 +218,8 @@ class Memory:
                 await self._embed(embedder, owner, batch)
             except Exception as error:
                 # If the embedder works, it refuses a fact, which must not hold up the others.
-                passing = isinstance(error, ModelError) and error.kind == "transient"
-                if passing or isinstance(error, StoreError):
+                transient = isinstance(error, ModelError) and error.kind == "transient"
+                if transient or isinstance(error, StoreError):
                     raise
                 await embedder.embed([PROBE])
                 if half := len(batch) // 2:
@@ -237,7 +238,8 @@ class Memory:
 
 
 @contextlib.contextmanager
-def _or_by_words() -> Iterator[None]:
+def _fall_back_to_words() -> Iterator[None]:
+    """Log an embedder's failure and go on, since words alone still find facts."""
     try:
         yield
     except (SetupError, StoreError):
@@ -250,7 +252,7 @@ def _batches(rows: Sequence[Row]) -> list[Sequence[Row]]:
     return [rows[start : start + BATCH] for start in range(0, len(rows), BATCH)]
 
 
-def _rows(given: str | Iterable[str], key: str | None, source: str | None) -> list[Row]:
+def _make_rows(given: str | Iterable[str], key: str | None, source: str | None) -> list[Row]:
     if isinstance(given, str) and not given.strip():
         raise SetupError("There is nothing to remember: give the text of a fact.")
     several = isinstance(given, Iterable) and not isinstance(given, str | dict)
@@ -258,7 +260,7 @@ def _rows(given: str | Iterable[str], key: str | None, source: str | None) -> li
     for text in given if several else [given]:
         if not isinstance(text, str) or len(text) > MAX_CHARACTERS:
             raise SetupError(f"A fact must be a string of at most {MAX_CHARACTERS:,} characters.")
-        if text := encodable(text).replace("\0", " ").lstrip("\ufeff").strip():
+        if text := encodable(text).replace("\0", " ").strip():
             digest = hashlib.sha256(plain(text).rstrip(".。! ").encode()).hexdigest()[:32]
             rows[digest] = Row(uuid.uuid4().hex[:16], digest, text, key, source, time.time())
     if key and len(rows) > 1:
@@ -266,8 +268,8 @@ def _rows(given: str | Iterable[str], key: str | None, source: str | None) -> li
     return list(rows.values())
 
 
-def _name(what: str, value: str | None) -> str:
-    """An empty name is refused, since it would stand for no user, or for any fact."""
+def _check_name(what: str, value: str | None) -> str:
+    """Validate a name. An empty one is refused, since it would stand for no user, or any fact."""
     if value is None:
         return ""
     if not isinstance(value, str) or not 0 < len(value) <= MAX_NAME:
@@ -277,7 +279,7 @@ def _name(what: str, value: str | None) -> str:
     return value
 
 
-def _count(what: str, value: int) -> int:
+def _check_count(what: str, value: int) -> int:
     if not isinstance(value, int) or value < 0:
         raise SetupError(f"{what} must be a whole number, 0 or more.")
     return value

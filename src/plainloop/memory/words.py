@@ -1,22 +1,17 @@
-"""Matching by words: BM25 over stems, and over characters and their pairs in Chinese."""
+"""Splitting text into search terms, and telling its topic from its grammar.
+
+A term is a stem; or, in a script without spaces between words, a character or a pair of them.
+"""
 
 import functools
-import heapq
-import math
 import operator
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable
 
 import snowballstemmer
 
 from plainloop._util.text import plain
-
-MAX_QUERY_TERMS = 64
-CROWD = 1000  # facts that share a term
-LENGTH_PENALTY = 0.25
-FILLER_WEIGHT = 0.1
+from plainloop.memory.grammar import HANGUL, KANA, japanese_topics, korean_topics
 
 # Chinese, Japanese, Korean and Thai, where spaces do not set words apart.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U000323af"
@@ -40,8 +35,13 @@ _FILLER_CHARACTERS = re.compile(
     "|一[个下些只点]|没有|[我你您他她它们的了是在有和与吗呢吧啊呀这那请帮给把被对也都就很不叫谁几想要]"
 )
 
+_KANA_OR_HANGUL = re.compile("[\u3040-\u30ff\uac00-\ud7af]")
+# Filler in most requests, but all that there is to go by in "What do I like?"
+_LAST_RESORT = frozenset(["like", "喜欢", "叫", "好き", "좋아"])
+
 
 def terms(text: str) -> set[str]:
+    """Split a text into the terms that it is searched by."""
     found: set[str] = set()
     for run, word in _runs(text):
         if run:
@@ -51,15 +51,43 @@ def terms(text: str) -> set[str]:
     return found
 
 
-def telling_terms(text: str) -> set[str]:
-    """Those that say what a text is about. One character counts only where it stands alone."""
+class Topic:
+    """What a query is about: its terms, without filler and grammar."""
+
+    def __init__(self, query: str) -> None:
+        self._terms = _topic_terms(query) or terms(query) & _LAST_RESORT
+
+    def is_shared_by(self, text: str) -> bool:
+        found = terms(text)
+        if _KANA_OR_HANGUL.search("".join(found)):
+            # Letters of these scripts also spell grammar, so only the text's own topic counts.
+            found = {t for t in found if t in _LAST_RESORT or not _KANA_OR_HANGUL.search(t)}
+            found |= _topic_terms(text)
+        return not self._terms.isdisjoint(found)
+
+
+def filler_among(query_terms: set[str], query: str) -> set[str]:
+    """Pick out the terms of a query that say little about its topic."""
+    filler = {t for t in query_terms if t in _FILLER_STEMS or _FILLER_CHARACTERS.fullmatch(t)}
+    if maybe_grammar := set(filter(_KANA_OR_HANGUL.search, query_terms)):
+        filler |= maybe_grammar - terms(" ".join(_topic_terms(query)))
+    return filler
+
+
+def _topic_terms(text: str) -> set[str]:
+    """Find the terms that say what a text is about. One character counts only if it is alone."""
     found: set[str] = set()
     for run, word in _runs(text):
         if word and word not in _FILLER_WORDS:
             found.add(_stem(word))
-        for part in filter(None, _FILLER_CHARACTERS.split(run)):
-            found.update(_pairs(part) or part)
-    return found or terms(text) & {"like", "喜欢", "叫"}  # as in "What do I like?"
+        elif KANA.search(run):
+            found.update(japanese_topics(run))
+        elif HANGUL.search(run):
+            found.update(korean_topics(run))
+        else:
+            for part in filter(None, _FILLER_CHARACTERS.split(run)):
+                found.update(_pairs(part) or part)
+    return found
 
 
 def _runs(text: str) -> list[tuple[str, str]]:
@@ -80,58 +108,3 @@ def _stem(word: str) -> str:
 
 
 _FILLER_STEMS = frozenset(map(_stem, _FILLER_WORDS))
-
-
-class WordIndex:
-    """Facts are short, so a term counts once however often a fact has it."""
-
-    def __init__(self) -> None:
-        self._having: defaultdict[str, set[int]] = defaultdict(set)
-        self._lengths: dict[int, int] = {}
-        self._total_length = 0
-
-    def add(self, number: int, text: str) -> None:
-        found = terms(text)
-        for term in found:
-            self._having[term].add(number)
-        self._lengths[number] = len(found)
-        self._total_length += len(found)
-
-    def remove(self, number: int, text: str) -> None:
-        for term in terms(text):
-            self._having[term].remove(number)
-            if not self._having[term]:
-                del self._having[term]
-        self._total_length -= self._lengths.pop(number)
-
-    def search(self, query: str, limit: int) -> dict[int, float]:
-        weighted = self._weigh(query)
-        to_come = sum(weight for weight, _ in weighted)
-        scores: dict[int, float] = {}
-        for weight, having in weighted:
-            matched: Iterable[int] = having
-            if len(having) > CROWD:
-                bar = heapq.nlargest(limit, scores.values())[-1] if len(scores) >= limit else 0
-                if bar > to_come:  # the remaining terms cannot lift a new fact into the best
-                    scores = {n: score for n, score in scores.items() if score + to_come >= bar}
-                    matched = having.intersection(scores)
-                elif len(having) > len(self._lengths) / 2:  # it says too little to visit them all
-                    newest = [] if bar else sorted(having)[-max(limit, CROWD) :]
-                    matched = having.intersection([*scores, *newest])
-            for number in matched:
-                scores[number] = scores.get(number, 0) + weight
-            to_come -= weight
-        # Backwards, since a heap is slowest when each entry beats the last.
-        best = heapq.nlargest(limit, zip(reversed(scores.values()), reversed(scores), strict=True))
-        per_term = LENGTH_PENALTY * len(self._lengths) / max(self._total_length, 1)
-        return {n: s / (1 - LENGTH_PENALTY + per_term * self._lengths[n]) for s, n in best}
-
-    def _weigh(self, query: str) -> list[tuple[float, set[int]]]:
-        """Each term's weight and the facts that have it. A term of just one fact weighs 1."""
-        count, weighted = len(self._lengths), []
-        for term in sorted(terms(query) & self._having.keys()):
-            having = self._having[term]
-            rarity = math.log((count + 1) / (len(having) + 0.5)) / math.log((count + 1) / 1.5)
-            filler = term in _FILLER_STEMS or _FILLER_CHARACTERS.fullmatch(term)
-            weighted.append((rarity * FILLER_WEIGHT if filler else rarity, having))
-        return sorted(weighted, key=lambda pair: -pair[0])[:MAX_QUERY_TERMS]

@@ -1,19 +1,15 @@
-"""Facts in SQL: the statements that SQLite and PostgreSQL share, and the SQLite store.
+"""Facts in SQL: the statements that SQLite and PostgreSQL share.
 
 Each write logs the ids that it touched, so that any process catches up by reading only those.
 """
 
 import abc
-import asyncio
-import sqlite3
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 from plainloop._util.aio import in_thread
-from plainloop.journal.sqlite.database import Database, transaction
-from plainloop.memory.store import Changes, Row
+from plainloop.memory.stores.base import Changes, Row
 
-T = TypeVar("T")
 Step = tuple[str, Sequence[Sequence[object]]]  # a statement, and the values for each time it runs
 
 _LOG = "INSERT INTO plainloop_fact_changes (owner, id) SELECT owner, id FROM plainloop_facts WHERE "
@@ -24,11 +20,11 @@ _UPSERT = """
     text = excluded.text, created = excluded.created, key = coalesce(excluded.key, old.key),
     source = coalesce(excluded.source, old.source)
 """
-_COLUMNS = "id, digest, text, key, source, created, embedder"
+COLUMNS = "id, digest, text, key, source, created, embedder"
 
 
 class SQLStore(abc.ABC):
-    columns = _COLUMNS
+    columns = COLUMNS
     vector_value = "$3"
 
     @abc.abstractmethod
@@ -36,7 +32,7 @@ class SQLStore(abc.ABC):
 
     @abc.abstractmethod
     async def write(self, owner: str, *steps: Step) -> None:
-        """In one transaction, and one at a time for an owner, so that its log is in order."""
+        """Run the steps in one transaction, one at a time for an owner, to order its log."""
 
     async def put(self, owner: str, rows: Sequence[Row]) -> list[Row]:
         replaced = "owner = $1 AND key = $2 AND digest <> $3"
@@ -49,7 +45,7 @@ class SQLStore(abc.ABC):
             (_LOG + "owner = $1 AND digest = $2", [(owner, row.digest) for row in rows]),
         )
         places = ", ".join(f"${number + 2}" for number in range(len(rows)))
-        sql = f"SELECT {_COLUMNS} FROM plainloop_facts WHERE owner = $1 AND digest IN ({places})"
+        sql = f"SELECT {COLUMNS} FROM plainloop_facts WHERE owner = $1 AND digest IN ({places})"
         return [Row(*row) for row in await self.read(sql, owner, *(row.digest for row in rows))]
 
     async def attach(self, owner: str, embedder: str, vectors: dict[str, Any]) -> None:
@@ -95,44 +91,3 @@ class SQLStore(abc.ABC):
     async def users(self, limit: int) -> list[str]:
         sql = "SELECT DISTINCT owner FROM plainloop_facts WHERE owner > '' ORDER BY owner LIMIT $1"
         return [row[0] for row in await self.read(sql, limit)]
-
-
-class SQLiteStore(SQLStore):
-    columns = f"{_COLUMNS}, vector"
-
-    def __init__(self, path: str) -> None:
-        self.database = Database(path)
-
-    async def read(self, sql: str, *values: object) -> list[Any]:
-        if not self.database.exists:  # looking creates nothing
-            return []
-        return await self._run(lambda db: db.execute(sql.replace("$", "?"), values).fetchall())
-
-    async def write(self, owner: str, *steps: Step) -> None:
-        def work(db: sqlite3.Connection) -> None:
-            with transaction(db):
-                for sql, values in steps:
-                    db.executemany(sql.replace("$", "?"), values)
-
-        await self._run(work)
-
-    async def nearest(self, owner: str, embedder: str, vector: bytes, limit: int) -> None:
-        return None
-
-    async def remove(self, owner: str | None, fact_id: str | None) -> int:
-        if not self.database.exists:
-            return 0
-        count = await super().remove(owner, fact_id)
-        if count or fact_id is None:
-            await self.database.scrub()
-        return count
-
-    async def aclose(self) -> None:
-        await in_thread(self.database.close)
-
-    async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        """Off the event loop, since one statement may read all of a user's facts."""
-        try:
-            return await in_thread(self.database.attempt, work)
-        except BlockingIOError:
-            return await in_thread(lambda: asyncio.run(self.database.run(work)))

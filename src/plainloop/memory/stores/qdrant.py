@@ -17,7 +17,7 @@ from qdrant_client import QdrantClient, models
 from plainloop._util.aio import in_thread
 from plainloop._util.redaction import conceal, describe
 from plainloop.errors import StoreError
-from plainloop.memory.store import Changes, Row
+from plainloop.memory.stores.base import Changes, Row
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -29,7 +29,7 @@ INDEXED = ("owner", "id", "key", "embedder")
 def _operation(
     method: Callable[Concatenate["QdrantStore", P], T],
 ) -> Callable[Concatenate["QdrantStore", P], Coroutine[Any, Any, T]]:
-    """Off the event loop, and one at a time, as the client's embedded mode needs."""
+    """Make a method run off the event loop, and one at a time, as the embedded client needs."""
 
     def locked(self: "QdrantStore", /, *args: P.args, **kwargs: P.kwargs) -> T:
         with self.lock:
@@ -63,9 +63,11 @@ class QdrantStore:
 
     @_operation
     def put(self, owner: str, rows: Sequence[Row]) -> list[Row]:
-        facts, ids = self._collection(FACTS), [_point(owner, row.digest) for row in rows]
+        facts, ids = self._collection(FACTS), [_point_id(owner, row.digest) for row in rows]
         known = {row.digest: row for row in map(_row, self._client.retrieve(facts, ids))}
-        rows = [_repeat(known[row.digest], row) if row.digest in known else row for row in rows]
+        rows = [
+            _merge_repeat(known[row.digest], row) if row.digest in known else row for row in rows
+        ]
         points = [
             models.PointStruct(id=i, vector={}, payload=msgspec.to_builtins(row) | {"owner": owner})
             for i, row in zip(ids, rows, strict=True)
@@ -78,7 +80,7 @@ class QdrantStore:
                 for rival in sorted(rivals, key=lambda rival: (rival.created, rival.id))[:-1]:
                     self._delete(id=rival.id)
         finally:
-            self._touch(owner)
+            self._bump_version(owner)
         return list(rows)
 
     @_operation
@@ -86,7 +88,7 @@ class QdrantStore:
         size = len(next(iter(vectors.values()))) // 4
         points = [
             models.PointStruct(
-                id=_point(fact_id),
+                id=_point_id(fact_id),
                 vector=list(memoryview(vector).cast("f")),
                 payload={"owner": owner, "id": fact_id, "embedder": embedder},
             )
@@ -97,11 +99,11 @@ class QdrantStore:
         left = {_row(point).id for point in self._scroll(FACTS, id=list(vectors))}
         if forgotten_meanwhile := list(vectors.keys() - left):
             self._delete(id=forgotten_meanwhile)
-        self._touch(owner)
+        self._bump_version(owner)
 
     @_operation
     def changes(self, owner: str, cursor: object) -> Changes:
-        found = self._client.retrieve(self._collection(VERSIONS), [_point(owner)])
+        found = self._client.retrieve(self._collection(VERSIONS), [_point_id(owner)])
         version = found[0].payload if found else None
         if version and version == cursor:
             return Changes(cursor)
@@ -120,7 +122,7 @@ class QdrantStore:
         found = self._scroll(FACTS, owner=owner, id=fact_id)
         self._delete(owner=owner, id=fact_id)
         if found and fact_id:
-            self._touch(found[0].payload["owner"])
+            self._bump_version(found[0].payload["owner"])
         return len(found)
 
     @_operation
@@ -172,21 +174,21 @@ class QdrantStore:
             if collection.name in (FACTS, VERSIONS) or collection.name.startswith(VECTORS):
                 self._client.delete(collection.name, _where(**match))
 
-    def _touch(self, owner: str) -> None:
+    def _bump_version(self, owner: str) -> None:
         version = {"owner": owner, "version": uuid.uuid4().hex}
-        point = models.PointStruct(id=_point(owner), vector={}, payload=version)
+        point = models.PointStruct(id=_point_id(owner), vector={}, payload=version)
         self._client.upsert(self._collection(VERSIONS), [point])
 
 
 def _where(**match: Any) -> models.Filter:
-    """A list matches any of its values, and None matches everything."""
+    """Build a filter. A list matches any of its values, and None matches everything."""
     lists = {name: [v] if isinstance(v, str) else v for name, v in match.items() if v is not None}
     return models.Filter(
         must=[models.FieldCondition(key=k, match=models.MatchAny(any=v)) for k, v in lists.items()]
     )
 
 
-def _point(*names: str) -> str:
+def _point_id(*names: str) -> str:
     return str(uuid.uuid5(uuid.NAMESPACE_OID, "\0".join(names)))
 
 
@@ -194,6 +196,6 @@ def _row(point: Any) -> Row:
     return msgspec.convert(point.payload, Row)
 
 
-def _repeat(old: Row, new: Row) -> Row:
+def _merge_repeat(old: Row, new: Row) -> Row:
     key, source = new.key or old.key, new.source or old.source
     return old.replace(text=new.text, created=new.created, key=key, source=source)

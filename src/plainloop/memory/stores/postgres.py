@@ -3,7 +3,7 @@
 from typing import Any
 
 from plainloop.journal.postgres.server import Server, check_url, start
-from plainloop.memory.sql import SQLStore, Step
+from plainloop.memory.stores.sql import SQLStore, Step
 
 SCHEMA = """
     CREATE EXTENSION IF NOT EXISTS vector;
