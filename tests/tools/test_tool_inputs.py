@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import date, datetime, timedelta
 from pathlib import PurePosixPath
 from typing import Annotated, Literal, NotRequired, Optional
 
@@ -91,12 +91,30 @@ def test_several_descriptions_are_all_kept():
 
 class Line(BaseModel):
     kind: Literal["line"]
-    data: str
+    data: Annotated[str, "A path"]
 
 
 class Points(BaseModel):
     kind: Literal["points"]
-    data: list[tuple[int, dict[str, int]]]
+    data: list[tuple[int, dict[str, int]]] = Field(description="Pairs")
+
+
+def test_the_members_of_a_union_keep_their_own_descriptions():
+    options = taking(Line | Points).schema["properties"]["value"]["anyOf"]
+    assert [each["properties"]["data"]["description"] for each in options] == ["A path", "Pairs"]
+
+
+@pytest.mark.parametrize("number", [30, 1.5, "20260314"])
+@pytest.mark.parametrize("kind", [timedelta, date, datetime | None])
+def test_no_unit_is_guessed_for_a_bare_number(kind, number):
+    with pytest.raises(ValueError, match="has no unit"):
+        taking(dict[str, list[kind]]).validate({"value": {"a": [number]}})
+
+
+def test_times_with_units_and_numbers_beside_them_pass():
+    made = taking(tuple[timedelta, int, str, timedelta | int])
+    found = made.validate({"value": ["PT5M", 5, "5", 5]})
+    assert found == {"value": (timedelta(minutes=5), 5, "5", 5)}
 
 
 def test_strings_of_json_are_decoded_only_where_no_string_fits():

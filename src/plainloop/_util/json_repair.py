@@ -2,14 +2,23 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 
 MAX_DEPTH = 100
 ANY_TYPE = frozenset(["object", "array", "string", "number", "boolean", "null"])
+TIME_FORMATS = {  # of JSON Schema, each with an example
+    "date": "2026-03-14",
+    "date-time": "2026-03-14T09:30:00+08:00",
+    "time": "09:30:00",
+    "duration": "PT1H30M",
+}
 
+_Visit = Callable[[Any, list[Any]], Any]  # of a scalar and the schemas that it may fit
+
+_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?([eE][-+]?\d+)?")
 _FENCE = re.compile(r"```[a-zA-Z]*(.*)```", re.DOTALL)
 # Strings are matched whole, so that nothing inside one is taken for punctuation. The closing
 # quote is optional to keep the scan linear; a string without one is left as it is, and fails.
@@ -66,19 +75,20 @@ def _check_depth(value: Any) -> None:
     raise ValueError("it is nested too deeply")
 
 
-class NestedJson:
-    """Decodes the objects and lists that a model has sent as strings of JSON.
-
-    A string is decoded only where the schema takes no string, so text always stays text.
-    """
+class SchemaWalker:
+    """Walks a value that a model has sent beside its JSON Schema, through references and unions."""
 
     def __init__(self, schema: dict[str, Any]) -> None:
         self._root = schema
         self._types: dict[int, frozenset[str]] = {}  # by the id of a part of the schema
 
-    def decode(self, value: Any) -> Any:
-        """Return a copy of the value with those strings decoded, at any depth."""
-        return self._decode(value, [self._root], 0)
+    def decode_strings(self, value: Any) -> Any:
+        """Decode the objects and lists that were sent as strings of JSON, where no string fits."""
+        return self._walk(value, [self._root], self._decode_string, depth=0)
+
+    def refuse_times_without_unit(self, value: Any) -> None:
+        """Raise ValueError for a bare number where only a date, a time or a duration fits."""
+        self._walk(value, [self._root], self._check_time, depth=0)
 
     def types_of(self, schema: Any) -> frozenset[str]:
         """Find the JSON types that the schema, or a part of it, allows."""
@@ -90,28 +100,55 @@ class NestedJson:
             for part in self._required_parts(schema):
                 types &= self.types_of(part)
             if options := _options(schema):
-                types &= frozenset().union(*map(self.types_of, options))
+                types &= self._types_of_any(options)
             self._types[id(schema)] = types
         return self._types[id(schema)]
 
-    def _decode(self, value: Any, schemas: list[Any], depth: int) -> Any:
-        """Decode a value that may fit any one of `schemas`."""
+    def _walk(self, value: Any, schemas: list[Any], visit: _Visit, *, depth: int) -> Any:
+        """Copy a value that may fit any of `schemas`, passing each scalar in it through `visit`."""
         if not schemas or depth > MAX_DEPTH:
             return value
-        if isinstance(value, str):
-            value = _decode_string(value, frozenset().union(*map(self.types_of, schemas)))
+        if not isinstance(value, dict | list):
+            value = visit(value, schemas)
         if not isinstance(value, dict | list):
             return value
         parts = self._parts_for(value, schemas)
         if isinstance(value, list):
             return [
-                self._decode(item, list(_item_schemas(parts, index)), depth + 1)
+                self._walk(item, list(_item_schemas(parts, index)), visit, depth=depth + 1)
                 for index, item in enumerate(value)
             ]
         return {
-            name: self._decode(item, list(_property_schemas(parts, name)), depth + 1)
+            name: self._walk(item, list(_property_schemas(parts, name)), visit, depth=depth + 1)
             for name, item in value.items()
         }
+
+    def _types_of_any(self, schemas: list[Any]) -> frozenset[str]:
+        return frozenset().union(*map(self.types_of, schemas))
+
+    def _decode_string(self, text: Any, schemas: list[Any]) -> Any:
+        types = self._types_of_any(schemas)
+        if not isinstance(text, str) or "string" in types:
+            return text
+        try:
+            value = parse_json(text)
+            if isinstance(value, str):  # encoded twice
+                value = parse_json(value)
+        except ValueError:
+            return text
+        is_wanted_object = isinstance(value, dict) and "object" in types
+        is_wanted_list = isinstance(value, list) and "array" in types
+        return value if is_wanted_object or is_wanted_list else text
+
+    def _check_time(self, value: Any, schemas: list[Any]) -> Any:
+        if not _NUMBER.fullmatch(str(value)) or "number" in self._types_of_any(schemas):
+            return value
+        parts = self._parts_for(value, schemas)
+        formats = [part.get("format") for part in parts if part.get("type") == "string"]
+        if formats and all(name in TIME_FORMATS for name in formats):
+            example = TIME_FORMATS[str(formats[0])]
+            raise ValueError(f'{value} has no unit, so write it in ISO 8601, such as "{example}"')
+        return value
 
     def _parts_for(self, value: Any, schemas: list[Any]) -> list[dict[str, Any]]:
         """Collect the schemas that may describe a value, through references and unions."""
@@ -136,20 +173,6 @@ class NestedJson:
                 target = target.get(key, {})
             parts.append(target)
         return parts
-
-
-def _decode_string(text: str, types: frozenset[str]) -> Any:
-    if "string" in types:
-        return text
-    try:
-        value = parse_json(text)
-        if isinstance(value, str):  # encoded twice
-            value = parse_json(value)
-    except ValueError:
-        return text
-    is_wanted_object = isinstance(value, dict) and "object" in types
-    is_wanted_list = isinstance(value, list) and "array" in types
-    return value if is_wanted_object or is_wanted_list else text
 
 
 def _declared_types(schema: dict[str, Any]) -> frozenset[str]:

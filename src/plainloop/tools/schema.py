@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import json
 import math
 import re
 import typing
@@ -12,7 +13,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 
 import msgspec
 
-from plainloop._util.json_repair import ANY_TYPE, NestedJson, parse_json
+from plainloop._util.json_repair import ANY_TYPE, TIME_FORMATS, SchemaWalker, parse_json
 from plainloop.errors import SetupError
 from plainloop.messages import Json
 
@@ -45,7 +46,6 @@ def _build_validator(annotation: Any, written: str) -> Validator:
         with contextlib.suppress(TypeError):  # a union that msgspec cannot tell apart
             validator = _msgspec_validator(annotation)
     validator = validator or _pydantic_validator(annotation)
-    _add_descriptions(annotation, validator.schema, validator.schema.get("$defs", {}), set())
     return _with_nested_json(validator)
 
 
@@ -87,7 +87,7 @@ def _with_nested_json(validator: Validator) -> Validator:
         try:
             return validator.convert(value)
         except ValueError:
-            decoded = NestedJson(validator.schema).decode(value)
+            decoded = SchemaWalker(validator.schema).decode_strings(value)
             if decoded == value:
                 raise
         return validator.convert(decoded)
@@ -116,7 +116,9 @@ def _is_plain(annotation: Any, outer: tuple[Any, ...] = ()) -> bool:
 
 
 def _msgspec_validator(annotation: Any) -> Validator:
-    schema = _simplify(msgspec.json.schema(annotation))
+    generated = msgspec.json.schema(annotation)
+    _add_descriptions(annotation, generated, generated.get("$defs", {}), set())
+    schema = _simplify(generated)
     decoder = msgspec.json.Decoder(annotation, strict=False)  # "149" is 149; nothing is guessed
 
     def convert(value: Any) -> Any:
@@ -144,17 +146,23 @@ def _pydantic_validator(annotation: Any) -> Validator:
 
     config = pydantic.ConfigDict(allow_inf_nan=False, extra="forbid", populate_by_name=True)
     holder = pydantic.create_model("Holder", __config__=config, value=(annotation, ...))
-    whole = _simplify(holder.model_json_schema())
-    [schema] = whole["properties"].values()
+    generated = holder.model_json_schema()
+    definitions = generated.get("$defs", {})
+    _add_descriptions(annotation, generated["properties"]["value"], definitions, set())
+    schema = _simplify(generated["properties"]["value"] | {"$defs": definitions})
+    encoded = json.dumps(schema, default=str)
+    has_times = any(f'"format": "{name}"' in encoded for name in TIME_FORMATS)
 
     def convert(value: Any) -> Any:
+        if has_times:  # pydantic would take 30 for seconds, and 20260314 for a day in 1970
+            SchemaWalker(schema).refuse_times_without_unit(value)
         try:
             return vars(holder.model_validate_json(msgspec.json.encode({"value": value})))["value"]
         except pydantic.ValidationError as error:
             problems = [_format_problem(e["loc"][1:], e["msg"]) for e in error.errors()[:5]]
             raise ValueError("; ".join(problems)) from None
 
-    return Validator(schema | {key: whole[key] for key in ["$defs"] if key in whole}, convert)
+    return Validator(schema, convert)
 
 
 def _format_problem(path: Iterable[object], message: str) -> str:
@@ -182,7 +190,10 @@ def _simplify(schema: Json) -> Json:
         name = simple.get("$ref", "").rpartition("/")[2]
         if name in definitions and name not in inside:
             del simple["$ref"]
-            return walk(definitions[name], (*inside, name)) | simple
+            target = walk(definitions[name], (*inside, name))
+            if text := join_descriptions(simple.get("description"), target.get("description")):
+                simple["description"] = text
+            return target | simple
         if name in definitions and name not in recursive:
             recursive[name] = {}
             recursive[name] = walk(definitions[name], (name,))
@@ -218,7 +229,7 @@ def _add_descriptions(annotation: Any, schema: Json, definitions: Json, seen: se
         if id(option) in seen:  # a type that contains itself
             continue
         seen.add(id(option))
-        for member in members:
+        for member in _members_for(option, members):
             for inner_type, inner_schema in _children(member, option):
                 if isinstance(inner_schema, dict):
                     _add_descriptions(inner_type, inner_schema, definitions, seen)
@@ -263,6 +274,16 @@ def _union_options(schema: Json, definitions: Json) -> Iterator[Json]:
         yield from _union_options(option, definitions)
 
 
+def _members_for(option: Json, members: list[Any]) -> list[Any]:
+    """Choose which types of a union an option stands for. A class's schema has its name."""
+    if "properties" not in option:
+        return members
+    classes = [member for member in members if _field_types(get_origin(member) or member)]
+    if len(classes) == 1:
+        return classes
+    return [kind for kind in classes if kind.__name__ == option.get("title")]
+
+
 def _children(annotation: Any, schema: Json) -> Iterable[tuple[Any, Any]]:
     """Pair the types of a container's items or fields with their schemas."""
     arguments = get_args(annotation)
@@ -270,8 +291,6 @@ def _children(annotation: Any, schema: Json) -> Iterable[tuple[Any, Any]]:
         if "prefixItems" in schema:  # a named tuple
             return zip(fields.values(), schema["prefixItems"], strict=False)
         properties = schema.get("properties", {})
-        if len(properties.keys() - fields.keys()) > 1:  # another class; one extra may be a tag
-            return []
         return [(fields[name], properties[name]) for name in fields if name in properties]
     if "prefixItems" in schema:
         return zip(arguments, schema["prefixItems"], strict=False)
@@ -311,7 +330,7 @@ class Output:
                     f"output must be a type that JSON can hold, not {kind!r}."
                 ) from error
         self.schema = self._validator.schema
-        self._types = NestedJson(self.schema).types_of(self.schema)
+        self._types = SchemaWalker(self.schema).types_of(self.schema)
 
     def parse(self, text: str) -> Any:
         """Validate an answer. Raises ValueError, with words for the model."""
