@@ -12,7 +12,7 @@ from provider import Provider, Raw, Say, call, delta, error, prompt_tokens, sse
 from plainloop import Agent, Call, Context, Tool, Transient, tool
 from plainloop._util.aio import block_on
 from plainloop._util.json_repair import parse_json
-from plainloop.models.sse import EventParser
+from plainloop._util.sse import EventParser
 from plainloop.prompt import Conversation
 from plainloop.repeats import Repeats
 from plainloop.runs.load import load_state, read_with_thread

@@ -178,6 +178,7 @@ def _pages(media: Media) -> int:
 
 
 CUT_OFF = "(cut off at the output limit)"
+LEAKED = "(written into the text, and not made as a call)"
 
 # Ids end up in commands and URLs that people run, so a model does not get to pick odd ones.
 _PLAIN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,63}")

@@ -8,8 +8,8 @@ import pytest
 from provider import Say
 
 from plainloop.messages import Call, Media, Message, Reply, Request, ToolSpec
-from plainloop.models.markup import lift_calls
-from plainloop.models.prompted import rewrite
+from plainloop.models.formats.markup import lift_calls
+from plainloop.models.formats.prompted import rewrite
 
 LOOKUP = ToolSpec(
     "lookup", "查询订单", {"type": "object", "properties": {"id": {"type": "string"}}}

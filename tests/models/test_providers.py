@@ -8,9 +8,8 @@ from formats import Server, Turn
 from provider import Say, call, delta, error, sse
 
 from plainloop import Agent, Media, Model, SetupError, Tool, tool
-from plainloop.models.endpoint import resolve
-from plainloop.models.failures import classify
-from plainloop.models.providers import ALIASES, PROVIDERS
+from plainloop.models.errors import classify
+from plainloop.models.providers import ALIASES, PROVIDERS, resolve
 
 MT, MCT = "max_tokens", "max_completion_tokens"
 LOOKUP = call("lookup", order_id="A")

@@ -14,7 +14,7 @@ from provider import error
 from yarl import URL
 
 from plainloop import MCP, Agent, SetupError, Transient, toolbox
-from plainloop.models.proxies import proxy_for
+from plainloop._util.http import proxy_for
 
 
 class Relay(socketserver.StreamRequestHandler):

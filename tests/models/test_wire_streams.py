@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from provider import Raw, Say, call, delta, sse
 
 from plainloop import Agent
+from plainloop._util.sse import EventParser
 from plainloop.messages import Message, Request
-from plainloop.models.anthropic import MessagesWire
-from plainloop.models.chat import ChatWire
-from plainloop.models.endpoint import resolve
-from plainloop.models.markup import TextFilter, split_thinking
-from plainloop.models.responses import ResponsesWire
-from plainloop.models.sse import EventParser
+from plainloop.models.formats.anthropic import MessagesWire
+from plainloop.models.formats.chat import ChatWire
+from plainloop.models.formats.markup import TextFilter, split_thinking
+from plainloop.models.formats.responses import ResponsesWire
+from plainloop.models.providers import resolve
 
 WIRES = {"chat": ChatWire, "responses": ResponsesWire, "messages": MessagesWire}
 TURN = Turn("好的 👍\u2028\n", [call("find", q="北京", id="a"), call("now", id="b")], "想一想")

@@ -24,12 +24,12 @@ from mcp_types.methods import validate_server_result
 from yarl import URL
 
 from plainloop._util.aio import loop_named
+from plainloop._util.http import proxy_for
 from plainloop._util.redaction import describe, redact
 from plainloop._util.text import one_line
 from plainloop.errors import SetupError
 from plainloop.mcp.config import Entry
 from plainloop.mcp.process import MAX_MESSAGE_BYTES, stdio
-from plainloop.models.proxies import proxy_for
 
 T = TypeVar("T")
 log = logging.getLogger("plainloop")

@@ -1,0 +1,1 @@
+"""Models: `Model`, the providers that it reaches, their prices and their errors."""

@@ -4,10 +4,13 @@ import asyncio
 
 import msgspec
 
+from plainloop._util.http import ErrorResponse, HttpClient
 from plainloop.errors import ModelError
-from plainloop.models.endpoint import resolve
-from plainloop.models.http import HttpClient
+from plainloop.models.errors import explain
+from plainloop.models.formats.endpoint import Endpoint
+from plainloop.models.keys import fetch_key
 from plainloop.models.model import Model
+from plainloop.models.providers import key_headers, resolve
 
 # Words can answer meanwhile, so a recall sits through no long wait.
 TIMEOUT = 30
@@ -25,29 +28,36 @@ class _Answer(msgspec.Struct):
 
 
 async def embed(model: Model, texts: list[str]) -> list[list[float]]:
-    at = resolve(model.name, model.base_url, model.api_key)
-    url = at.url.with_path(f"{at.url.path.rstrip('/')}/embeddings", keep_query=True)
-    options = {"model": at.model, "encoding_format": "float", **model.options}
-    headers = at.headers | (options.pop("extra_headers", None) or {})
-    address = HttpClient(url, headers, min(model.timeout or TIMEOUT, TIMEOUT))
+    """Return a vector for each text, or raise ModelError."""
+    endpoint = resolve(model.name, model.base_url, model.api_key)
+    url = endpoint.url.with_path(f"{endpoint.url.path.rstrip('/')}/embeddings", keep_query=True)
+    options = {"model": endpoint.model, **model.options}
+    headers = options.pop("extra_headers", None) or {}
+    client = HttpClient(url, headers, min(model.timeout or TIMEOUT, TIMEOUT))
     size = 256 if url.host == "api.openai.com" else 10  # DashScope refuses 11
     vectors = []
     for start in range(0, len(texts), size):
         body = msgspec.json.encode(options | {"input": texts[start : start + size]})
-        answer = await _post(address, body, min(model.retries, RETRIES))
+        answer = await _post_with_retries(client, body, model, endpoint)
         items = msgspec.json.decode(answer, type=_Answer).data
         vectors += [item.embedding for item in sorted(items, key=lambda item: item.index)]
     return vectors
 
 
-async def _post(address: HttpClient, body: bytes, retries: int) -> bytes:
+async def _post_with_retries(
+    client: HttpClient, body: bytes, model: Model, endpoint: Endpoint
+) -> bytes:
     attempt = 0
     while True:
+        key = await fetch_key(model.api_key) if callable(model.api_key) else None
+        credentials = key_headers(endpoint.provider, key.text if key else endpoint.key)
         try:
-            return await address.post(body, lambda event: None) or b""
-        except ModelError as error:
-            pause = error.retry_after or 0.25 * 2**attempt
-            passing = error.kind == "transient" and not error.billed and pause <= LONGEST_PAUSE
-            if (attempt := attempt + 1) > retries or not passing:
-                raise
+            return await client.post(body, lambda event: None, credentials) or b""
+        except ModelError as failure:
+            error = explain(failure) if isinstance(failure, ErrorResponse) else failure
+        pause = error.retry_after or 0.25 * 2**attempt
+        passing = error.kind == "transient" and not error.billed and pause <= LONGEST_PAUSE
+        attempt += 1
+        if attempt > min(model.retries, RETRIES) or not passing:
+            raise error
         await asyncio.sleep(pause)

@@ -1,6 +1,5 @@
-"""`Model`: from a string such as "deepseek:deepseek-chat" to something that answers requests."""
+"""`Model`: from a string such as "deepseek:deepseek-flash" to something that answers requests."""
 
-import re
 import sys
 import time
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -10,37 +9,32 @@ import msgspec
 from plainloop._util.redaction import conceal
 from plainloop.errors import ModelError, SetupError
 from plainloop.messages import Json, ModelInfo, Rate, Reply, Request
-from plainloop.models import markup, prompted
-from plainloop.models.providers import MCT, split_name
+from plainloop.models import prices
+from plainloop.models.formats import markup, prompted
+from plainloop.models.formats.endpoint import Endpoint, Provider
+from plainloop.models.keys import KeyFunction, fetch_key
+from plainloop.models.providers import key_headers, resolve, split_name
 from plainloop.protocols import ChatModel, OnText
 
+# The formats and the errors bring the HTTP client, which is slow to import. So the methods below
+# import them at the first request.
 if TYPE_CHECKING:
-    from plainloop.models.endpoint import Endpoint
-    from plainloop.models.wire import Wire
+    from plainloop.models.formats.base import Wire
 
 ToolMode = Literal["auto", "native", "prompted"]
 _Size = Annotated[int, msgspec.Meta(gt=0)]
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _Seconds = Annotated[float, msgspec.Meta(gt=0)]
 
+DEFAULT_CAP = 8192
+THINKING_CAP = 32_768
+# A request reserves its whole cap, so a dear model gets half, and more only when it needs it.
+DEAR_OUTPUT_RATE = 10
+
 # The ceilings and the loop rest on these, so they are the runtime's to set.
 _RESERVED = {"max_tokens", "max_completion_tokens", "max_output_tokens", "n", "stream"}
 _RESERVED |= {"model", "messages", "input", "tools", "system", "instructions"}
 _RESERVED |= {"previous_response_id", "conversation", "background"}
-_NO_TOOL_SUPPORT = re.compile(
-    r"not support(s|ed)? (tool|function)|(tools?|function call\w*) (is|are) not supported"
-    r"|enable-auto-tool-choice|requires --jinja|no endpoints found that support tool",
-    re.IGNORECASE,
-)
-_STALE_STATE = re.compile(r"different conversation|invalid .?signature|encrypted.content", re.I)
-# What no table can know, such as the model behind a deployment's name, a refusal tells us.
-_PROVIDER_OVERRIDES: dict[str, Json] = {
-    r"tools with reasoning_effort are not supported": {"wire": "responses"},
-    r"use .?max_completion_tokens": {"cap": MCT},
-    r"response_format|text\.format|output_config\.format|json.schema|grammar": {"json_mode": ""},
-    r"stream_options": {"stream_usage": False},
-    r"(?=.*(temperature|top_[pk])).*(support|deprecated|only \S+ is allowed)": {"sampling": False},
-}
 
 
 class Model:
@@ -48,6 +42,7 @@ class Model:
 
     Args:
         name: "provider:model", "local", "local:<file or repo>", or a bare name with `base_url`.
+        api_key: The key, or a function that returns it and is called before each request.
         price: (input, output) in US dollars per million tokens; cache reads may follow.
         timeout: The total seconds for one attempt, however much the server sends meanwhile.
         tool_mode: "prompted" describes the tools in text, for models without function calling.
@@ -60,7 +55,7 @@ class Model:
         name: str,
         *,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: str | KeyFunction | None = None,
         price: tuple[float, ...] | None = None,
         context_window: int | None = None,
         max_output: int | None = None,
@@ -70,14 +65,24 @@ class Model:
         fallback: "str | ChatModel | None" = None,
         **request_options: Any,
     ) -> None:
-        self.name, self.base_url, self.api_key = name, base_url, api_key
-        self.timeout, self.retries, self.options = timeout, retries, request_options
+        self.name = name
+        self.base_url = base_url
+        self.api_key = api_key
+        self.timeout = timeout
+        self.retries = retries
+        self.options = request_options
         self.fallback = Model(fallback) if isinstance(fallback, str) else fallback
-        self._rates = None if price is None else (_rate(price),)
-        self._window, self._max_output, self._tool_mode = context_window, max_output, tool_mode
-        self._check()
-        self._wire: Wire | None = None
-        self._info, self._info_expires = ModelInfo(name), 0.0
+        self._rate = None if price is None else _read_price(price)
+        self._window = context_window
+        self._max_output = max_output
+        self._tool_mode = tool_mode
+        self._validate()
+        self._conceal_secrets()
+
+        self._endpoint: Endpoint | None = None
+        self._wires: dict[frozenset[tuple[str, Any]], Wire] = {}  # by what a refusal has changed
+        self._info = ModelInfo(name)
+        self._info_expires = 0.0
 
         self.embedded: ChatModel | None = None
         prefix, _, rest = name.partition(":")
@@ -99,50 +104,133 @@ class Model:
         return f"Model({self.name!r})"
 
     async def prepare(self) -> ModelInfo:
+        """Return the model's prices and limits, or raise SetupError. This makes no request."""
         if self.embedded:
             info = await self.embedded.prepare()
-            return info.replace(rates=self._rates) if self._rates else info
+            return info.replace(rates=(self._rate,)) if self._rate else info
         if time.time() >= self._info_expires:
-            if not self._wire:
-                from plainloop.models.endpoint import resolve  # with the HTTP client, so late
-
-                conceal((self.api_key or "").strip(), self)  # it may have been set since
-                self._connect(resolve(self.name, self.base_url, self.api_key))
-            # Prices that vary by the time of day change on the minute.
-            self._info, self._info_expires = self._describe(), time.time() // 60 * 60 + 60
+            self._info = self._describe()
+            self._info_expires = time.time() // 60 * 60 + 60  # some prices change on the minute
         return self._info
 
     async def complete(self, request: Request, on_text: OnText | None) -> Reply:
-        if self.embedded:
-            return await self.embedded.complete(request, on_text)
-        in_text = (await self.prepare()).prompted and bool(request.tools)
-        text = markup.TextFilter(on_text, anywhere=in_text) if on_text else None
-        wire = self._wire
-        assert wire
+        """Make one attempt, or raise ModelError. A refusal changes nothing in this object."""
+        try:
+            if self.embedded:
+                return await self.embedded.complete(request, on_text)
+            if "stale_reasoning" in request.learned:
+                request = _without_stale_reasoning(request)
+            return await self._complete_hosted(request, on_text)
+        except ModelError as error:
+            raise self._diagnose(error, request) from None
+
+    async def aclose(self) -> None:
+        """Close this event loop's idle connections."""
+        if http := sys.modules.get("plainloop._util.http"):
+            await http.close_idle()
+
+    async def _complete_hosted(self, request: Request, on_text: OnText | None) -> Reply:
+        wire = self._wire_for(request.learned)
+        in_text = self._is_prompted(request)
         sent = request
         if in_text:  # an answer's schema would leave no room for a call
             sent = prompted.rewrite(request).replace(output_schema=None)
-        elif request.output_schema and not wire.provider.json_with_tools and _is_mending(request):
+        elif _is_correcting_json(request) and not wire.provider.json_with_tools:
             bare = request.replace(tools=(), cache={})
             sent = bare if wire.output_format(bare) else request
+
+        stream = markup.TextFilter(on_text, wire.provider.think_tag) if on_text else None
+        received = await self._send(wire, sent, stream.feed if stream else None)
+        reply = received
+        if markup.SUSPECT.search(reply.text) and not _is_typed_answer(reply, request):
+            reply = markup.lift_calls(reply, request.tools, anywhere=in_text)
+        if stream:
+            stream.flush(had_calls=reply is not received)
+        return reply
+
+    async def _send(self, wire: "Wire", request: Request, on_text: OnText | None) -> Reply:
+        if not callable(self.api_key):
+            credentials = key_headers(wire.provider, self._resolved().key)
+            return await wire.complete(request, on_text, credentials)
+
+        from plainloop._util.http import ErrorResponse
+
+        key = await fetch_key(self.api_key)
         try:
-            reply = await wire.complete(sent, text.feed if text else None)
-        except ModelError as error:
-            if not error.billed and self._adapt(wire, request, error, in_text=in_text):
-                raise ModelError(str(error), "transient", retry_after=0) from None
-            raise
-        if text:
-            text.flush()
-        return markup.lift_calls(reply, anywhere=in_text)
+            return await wire.complete(request, on_text, key_headers(wire.provider, key.text))
+        except ErrorResponse as response:
+            # A token may expire on its way, and then the function has a newer one.
+            newer = await fetch_key(self.api_key) if response.status == 401 else key
+            if newer.text == key.text:
+                raise
+        return await wire.complete(request, on_text, key_headers(wire.provider, newer.text))
 
-    async def aclose(self) -> None:
-        if connections := sys.modules.get("plainloop.models.connections"):
-            await connections.close_idle()
+    def _diagnose(self, error: ModelError, request: Request) -> ModelError:
+        from plainloop._util.http import ErrorResponse
+        from plainloop.models import errors
 
-    def _check(self) -> None:
-        _expect("The model's name", self.name, str, 'text, such as "deepseek:deepseek-chat"')
+        if not isinstance(error, ErrorResponse):
+            return error
+        if self.embedded:
+            return errors.explain(error)
+        if errors.names_unknown_model(error) and (notice := prices.retirement(self._resolved())):
+            return ModelError(f"{errors.explain(error)} {notice}", blames_prompt=False)
+        may_prompt = self._tool_mode == "auto" and bool(request.tools)
+        return errors.diagnose(
+            error, self._wire_for(request.learned), request, may_prompt=may_prompt
+        )
+
+    def _is_prompted(self, request: Request) -> bool:
+        learned = self._tool_mode == "auto" and request.learned.get("prompted")
+        return bool(request.tools and (self._tool_mode == "prompted" or learned))
+
+    def _resolved(self) -> Endpoint:
+        if not self._endpoint:
+            self._conceal_secrets()  # the key may have been set since
+            self._endpoint = resolve(self.name, self.base_url, self.api_key)
+        return self._endpoint
+
+    def _wire_for(self, learned: Json) -> "Wire":
+        """Return the format for the provider's row, as refusals have changed it."""
+        changes = {name: value for name, value in learned.items() if name in Provider._fields}
+        key = frozenset(changes.items())
+        if key not in self._wires:
+            endpoint = self._resolved()
+            provider = endpoint.provider._replace(**changes)
+            wire_class = _wire_class(provider.wire)
+            endpoint = endpoint._replace(provider=provider)
+            self._wires[key] = wire_class(endpoint, self.timeout, self.options)
+        return self._wires[key]
+
+    def _describe(self) -> ModelInfo:
+        endpoint, wire = self._resolved(), self._wire_for({})
+        provider = endpoint.provider
+        rates = prices.rates(endpoint, wire.options, self._rate, thinks=wire.thinks)
+        assumed_rates = (prices.ASSUMED_RATE,) if provider.paid and not rates else ()
+        window = self._window or provider.context_window
+        if not (window or self._rate):  # with a price given, the price table is not loaded
+            window = prices.listed_window(endpoint)
+        # A cap that the user has set is never raised.
+        output_limit = self._max_output if provider.obeys_cap else None
+        in_text = self._tool_mode == "prompted"
+        return ModelInfo(
+            self.name,
+            rates,
+            context_window=window,
+            max_output=self._max_output or _default_cap(wire, rates or assumed_rates),
+            retries=self.retries,
+            prompted=in_text,
+            overhead=prompted.overhead() if in_text else 0,
+            assumed_rates=assumed_rates,
+            output_limit=output_limit or provider.output_limit,
+            obeys_cap=provider.obeys_cap,
+        )
+
+    def _validate(self) -> None:
+        _expect("The model's name", self.name, str, 'text, such as "deepseek:deepseek-flash"')
         _expect("base_url", self.base_url, str | None, "text")
-        _expect("api_key", self.api_key, str | None, "text")
+        if not callable(self.api_key):
+            _expect("api_key", self.api_key, str | None, "text, or a function that returns it")
         _expect("context_window", self._window, _Size | None, "a whole number above 0")
         _expect("max_output", self._max_output, _Size | None, "a whole number above 0")
         _expect("timeout", self.timeout, _Seconds | None, "a number of seconds above 0")
@@ -155,8 +243,6 @@ class Model:
         _expect("extra_body", extra_body, Json, "a dict")
         self.options = options = self.options | extra_body
         _expect("extra_headers", options.get("extra_headers"), dict[str, str] | None, "all text")
-        for secret in (self.api_key or "", *(options.get("extra_headers") or {}).values()):
-            conceal(secret.strip(), self)
         _expect("cache_control", options.get("cache_control"), Json | None, "a dict")
         if taken := _RESERVED & {*options}:
             raise SetupError(
@@ -167,52 +253,63 @@ class Model:
         except TypeError as error:
             raise SetupError(f"Request options must be JSON ({error}).") from None
 
-    def _connect(self, endpoint: "Endpoint") -> None:
-        from plainloop.models.anthropic import MessagesWire
-        from plainloop.models.chat import ChatWire
-        from plainloop.models.responses import ResponsesWire
+    def _conceal_secrets(self) -> None:
+        headers = self.options.get("extra_headers") or {}
+        for secret in (self.api_key, *headers.values()):
+            if isinstance(secret, str):
+                conceal(secret.strip(), self)
 
-        wires: Json = {"chat": ChatWire, "responses": ResponsesWire, "messages": MessagesWire}
-        self._wire = wires[endpoint.provider.wire](endpoint, self.timeout, self.options)
 
-    def _adapt(self, wire: "Wire", request: Request, error: ModelError, *, in_text: bool) -> bool:
-        """Change what we send, if the refusal says how. Whether another attempt is worth it."""
-        said = str(error)
-        for pattern, changes in _PROVIDER_OVERRIDES.items():
-            row = wire.provider._replace(**changes)
-            if error.kind == "fatal" and row != wire.provider and re.search(pattern, said, re.I):
-                self._connect(wire.endpoint._replace(provider=row))
-                return True
-        if _STALE_STATE.search(said) and any(map(wire.own_reasoning, request.messages)):
-            wire.forget_reasoning(request)
-            return True
-        if self._tool_mode == "auto" and not in_text and _NO_TOOL_SUPPORT.search(said):
-            self._info = self._info.replace(prompted=True, overhead=prompted.overhead())
-            return True
+def _wire_class(name: str) -> "type[Wire]":
+    from plainloop.models.formats.anthropic import MessagesWire
+    from plainloop.models.formats.chat import ChatWire
+    from plainloop.models.formats.responses import ResponsesWire
+
+    classes: dict[str, type[Wire]] = {
+        "chat": ChatWire,
+        "responses": ResponsesWire,
+        "messages": MessagesWire,
+    }
+    return classes[name]
+
+
+def _default_cap(wire: "Wire", rates: tuple[Rate, ...]) -> int:
+    """Choose the tokens that one reply may take, with room to think if the model does."""
+    options = wire.options
+    asked_to_think = options.get("reasoning_effort", "none") != "none" or "thinking" in options
+    cap = DEFAULT_CAP + wire.thinking_budget
+    if not wire.thinking_budget and (wire.provider.reasons or wire.thinks or asked_to_think):
+        is_dear = rates and rates[0].output > DEAR_OUTPUT_RATE
+        cap = THINKING_CAP // 2 if is_dear else THINKING_CAP
+    return min(cap, wire.provider.output_limit or cap)
+
+
+def _is_correcting_json(request: Request) -> bool:
+    """Tell whether the model has tried to answer in JSON and failed, and so needs no tools."""
+    return request.correcting and any("{" in message.text for message in request.messages[-2:-1])
+
+
+def _is_typed_answer(reply: Reply, request: Request) -> bool:
+    """Tell whether a text is the JSON object that was asked for, however like a call it looks."""
+    fields = (request.output_schema or {}).get("properties", {})
+    try:
+        return bool(fields) and msgspec.json.decode(reply.text, type=Json).keys() <= fields.keys()
+    except msgspec.DecodeError:
         return False
 
-    def _describe(self) -> ModelInfo:
-        from plainloop.models import prices
 
-        wire, in_text = self._wire, self._tool_mode == "prompted" or self._info.prompted
-        assert wire
-        return ModelInfo(
-            self.name,
-            prices.rates(wire, self._rates),
-            self._window or wire.provider.context_window,
-            self._max_output or wire.provider.max_output + wire.thinking_budget,
-            self.retries,
-            in_text,
-            prompted.overhead() if in_text else 0,
-        )
+def _without_stale_reasoning(request: Request) -> Request:
+    """Leave out the reasoning state that the provider has refused, and all state before it."""
+    from plainloop.models.errors import reasoning_digest
 
-
-def _is_mending(request: Request) -> bool:
-    """Whether the model has tried to answer in JSON and failed, and so can do without tools."""
-    match request.messages[-2:]:
-        case [answer, note]:
-            return note.source == "runtime" and "schema" in note.text and "{" in answer.text
-    return False
+    messages = list(request.messages)
+    stale = False
+    for index in reversed(range(len(messages))):
+        if messages[index].reasoning:
+            stale = stale or reasoning_digest(messages[index]) == request.learned["stale_reasoning"]
+            if stale:
+                messages[index] = messages[index].replace(reasoning=None)
+    return request.replace(messages=messages)
 
 
 def _expect(what: str, value: object, kind: Any, wanted: str) -> None:
@@ -222,7 +319,7 @@ def _expect(what: str, value: object, kind: Any, wanted: str) -> None:
         raise SetupError(f"{what} must be {wanted}.") from None
 
 
-def _rate(price: tuple[float, ...]) -> Rate:
+def _read_price(price: tuple[float, ...]) -> Rate:
     try:
         if 2 <= len(price) <= 4 and all(0 <= part < 1e9 for part in price):
             return Rate(*map(float, price))  # type: ignore[arg-type]

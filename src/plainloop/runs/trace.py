@@ -21,7 +21,7 @@ from plainloop.events import (
 )
 from plainloop.journal import Journal
 from plainloop.messages import Request
-from plainloop.models import prompted
+from plainloop.models.formats import prompted
 from plainloop.prompt import Conversation, Piece, build_request, pieces
 from plainloop.runs.load import read_with_thread
 from plainloop.state import folding

@@ -82,8 +82,7 @@ async def _get(base_url: str, path: str, query: Json) -> Any:
     import aiohttp  # it is slow to import
     from yarl import URL
 
-    from plainloop.models.connections import connector_for
-    from plainloop.models.proxies import proxy_for
+    from plainloop._util.http import connector_for, proxy_for
 
     url = URL(base_url) / path
     connector, proxy = connector_for(proxy_for(url))

@@ -13,7 +13,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from plainloop.messages import Call, Json, Request, ToolSpec
-from plainloop.models.markup import CALL, END_CALL
+from plainloop.models.formats.markup import CALL, END_CALL
 
 MAX_CALLS = 12  # greedy decoding can go round in circles
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from plainloop._util.aio import in_thread
 from plainloop.errors import ModelError, SetupError, missing_extra
 from plainloop.messages import Json, ModelInfo, Rate, Reply, Request
+from plainloop.models.formats.prompted import overhead
 from plainloop.models.local.engine import Engine
-from plainloop.models.prompted import overhead
 from plainloop.protocols import OnText
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"

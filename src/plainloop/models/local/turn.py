@@ -9,13 +9,13 @@ from typing import Any
 import msgspec
 from yarl import URL
 
+from plainloop._util.http import HttpClient
 from plainloop.messages import Call, Json, Reply, Request, ToolSpec, Usage, parsed
-from plainloop.models.http import HttpClient
+from plainloop.models.formats.markup import CALL, lift_calls
+from plainloop.models.formats.prompted import rewrite
 from plainloop.models.local import drafts
 from plainloop.models.local.engine import Engine
-from plainloop.models.markup import CALL, lift_calls
 from plainloop.models.model import Model
-from plainloop.models.prompted import rewrite
 from plainloop.protocols import OnText
 
 _LIKE_A_SPECIAL_TOKEN = re.compile(r"<[^<>\s\"\\]{1,60}>|\[/?[A-Z_]{2,60}\]")

@@ -3,18 +3,21 @@
 import base64
 from typing import Any, ClassVar
 
-from plainloop.messages import Call, Finish, Json, Media, Message, Reply, Request, Usage
-from plainloop.models.wire import Part, Reader, Wire, as_text, decode, named, raw, typed_event
+from plainloop.messages import Call, Json, Media, Message, Reply, Request, ToolSpec, Usage
+from plainloop.models.formats.base import (
+    Part,
+    Reader,
+    Wire,
+    as_text,
+    decode_object,
+    name_and_description,
+    raw,
+    read_counts,
+    read_finish,
+)
 from plainloop.protocols import OnText
 
 MIN_THINKING = 1024
-
-_FINISH: dict[str, Finish] = {
-    "max_tokens": "length",
-    "model_context_window_exceeded": "length",
-    "pause_turn": "length",
-    "refusal": "refused",
-}
 
 
 class MessagesWire(Wire):
@@ -24,14 +27,15 @@ class MessagesWire(Wire):
     def reader(self, on_text: OnText | None) -> Reader:
         return _MessagesReader(self, on_text)
 
-    def opening(self, request: Request) -> Json:
+    def opening(self, request: Request, tools: list[ToolSpec]) -> Json:
         body: Json = {"model": self.model, "messages": []} | self.options
         if request.instructions.strip():
             # The body's mark caches this conversation. This one caches what all runs share.
             mark = {key: body[key] for key in ["cache_control"] if key in body}
             body["system"] = raw([{"type": "text", "text": request.instructions} | mark])
-        if request.tools:
-            body["tools"] = raw([named(s) | {"input_schema": s.schema} for s in request.tools])
+        if tools:
+            specs = [name_and_description(tool) | {"input_schema": tool.schema} for tool in tools]
+            body["tools"] = raw(specs)
             if not request.parallel:
                 body["tool_choice"] = {"type": "auto", "disable_parallel_tool_use": True}
         config = {"effort": body.pop("reasoning_effort")} if "reasoning_effort" in body else {}
@@ -41,8 +45,8 @@ class MessagesWire(Wire):
             body["output_config"] = config | body.get("output_config", {})
         return body
 
-    def extend(self, history: list[Any], request: Request, start: int) -> None:
-        for message in request.messages[start:]:
+    def extend(self, history: list[Any], messages: list[Message], previous_role: str) -> None:
+        for message in messages:
             role = "assistant" if message.role == "assistant" else "user"
             # Roles alternate, and the results of one turn's calls share one message.
             if not history or history[-1]["role"] != role:
@@ -77,7 +81,7 @@ class MessagesWire(Wire):
 
 
 def _content(text: str, attached: tuple[Media, ...]) -> list[Json]:
-    """Neither a blank text nor an empty message is accepted."""
+    """Build a message's blocks. Neither a blank text nor an empty message is accepted."""
     blocks: list[Json] = [{"type": "text", "text": text}] if text.strip() else []
     for media in attached:
         data = base64.b64encode(media.data).decode()
@@ -95,8 +99,8 @@ class _MessagesReader(Reader):
         self._usage: Json = {}
         self._stop: str | None = None
 
-    def event(self, data: bytes) -> None:
-        kind, event = typed_event(data)
+    def event(self, data: bytes) -> bool:
+        kind, event = self.typed_event(data)
         match kind:
             case "content_block_delta":
                 self._blocks.setdefault(event["index"], {"type": "text"})
@@ -106,7 +110,8 @@ class _MessagesReader(Reader):
                         if field == "text" and self.on_text:
                             self.on_text(piece)
             case "content_block_start":
-                self.begun, self._blocks[event["index"]] = True, event["content_block"]
+                self.begun = True
+                self._blocks[event["index"]] = event["content_block"]
             case "message_start":
                 self._count(event["message"])
             case "message_delta":
@@ -116,9 +121,10 @@ class _MessagesReader(Reader):
                 self._stop = self._stop or "end_turn"
             case "error":
                 raise self.failure(event)
+        return kind == "message_stop"
 
     def body(self, data: bytes) -> None:
-        message = decode(data)
+        message = self.decode(data, decode_object)
         if not isinstance(message.get("content"), list):
             raise self.failure(message)
         self._blocks = dict(enumerate(message["content"]))
@@ -126,7 +132,7 @@ class _MessagesReader(Reader):
         self._count(message)
 
     def _count(self, holder: Json) -> None:
-        """The counts are totals so far, and a later event may leave some out."""
+        """Note the counts, which are totals so far. A later event may leave some out."""
         self._usage |= {name: count for name, count in (holder.get("usage") or {}).items() if count}
 
     def reply(self) -> Reply | None:
@@ -135,18 +141,39 @@ class _MessagesReader(Reader):
         for (index, field), pieces in self._pieces.items():
             block = self._blocks[index]
             block[field] = (block.get(field) or "") + "".join(pieces)
-        discard = self._stop == "schema_enforcement_failed"
-        parts = [] if discard else [_part(block) for block in self._blocks.values()]
-        count = self._usage.get
-        read, written = count("cache_read_input_tokens", 0), count("cache_creation_input_tokens", 0)
-        thinking = count("output_tokens_details", {}).get("thinking_tokens") or 0
-        given = count("input_tokens", 0) + read + written  # Anthropic counts the three apart
-        usage = Usage(given, count("output_tokens", 0), read, written, thinking) if given else None
-        return self.assemble(parts, _FINISH.get(self._stop, "stop"), usage, bound=True)
+        if self._stop == "schema_enforcement_failed":  # its calls must not run
+            return Reply(usage=self._read_usage())
+        parts = [_part(block) for block in self._blocks.values()]
+        return self.assemble(parts, read_finish(self._stop), self._read_usage(), bound=True)
+
+    def _read_usage(self) -> Usage | None:
+        usage = self._usage
+        counts = read_counts(
+            [
+                usage.get("input_tokens"),
+                usage.get("output_tokens"),
+                usage.get("cache_read_input_tokens"),
+                usage.get("cache_creation_input_tokens"),
+                usage.get("output_tokens_details", {}).get("thinking_tokens"),
+            ]
+        )
+        if counts is None:
+            return None
+        uncached, output, cache_read, cache_write, reasoning = counts
+        given = uncached + cache_read + cache_write  # Anthropic counts the three apart
+        if not given or (self._blocks and not output):
+            return None  # half a bill would pass for a cheap one
+        return Usage(
+            input_tokens=given,
+            output_tokens=output,
+            cache_read_tokens=cache_read,
+            cache_write_tokens=cache_write,
+            reasoning_tokens=reasoning,
+        )
 
 
 def _part(block: Json) -> Part:
     if block["type"] == "tool_use":
         arguments = block.get("partial_json") or as_text(block.get("input") or {})
-        return Call(block["name"], {}, block.get("id") or "", arguments), {}
+        return Call(block["name"], id=block.get("id") or "", unparsed=arguments), {}
     return (block.get("text") or "", {}) if block["type"] == "text" else (None, block)

@@ -8,7 +8,7 @@ class EventParser:
         self._after_cr = False
 
     def feed(self, chunk: bytes) -> list[bytes]:
-        """The data of each event that this chunk completes. It is decoded only once whole."""
+        """Return the data of each event that this chunk completes."""
         if self._after_cr or b"\r" in chunk:
             skip = self._after_cr and chunk.startswith(b"\n")
             self._after_cr = chunk.endswith(b"\r") if chunk else self._after_cr

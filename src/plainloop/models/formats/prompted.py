@@ -4,11 +4,12 @@ import functools
 import json
 import re
 from collections.abc import Iterator, Sequence
-from itertools import groupby, zip_longest
+from itertools import zip_longest
 
 from plainloop._util.text import measure
 from plainloop.messages import Call, Json, Message, Request, ToolSpec
-from plainloop.models.markup import CALL, END_CALL
+from plainloop.models.formats.markup import CALL, END_CALL
+from plainloop.models.formats.turns import alternate
 
 # The tags and the list of calls are those that SmolLM2 was trained on. Larger models follow any.
 INTRODUCTION = """\
@@ -36,17 +37,14 @@ _OUR_TAGS = re.compile(r"<(?=\s*/?\s*tool(?:s|_call|_result)\b)", re.IGNORECASE)
 
 
 def rewrite(request: Request) -> Request:
-    """The same request with no `tools`, and only user and assistant turns that alternate."""
+    """Return the request with no `tools`, and only user and assistant turns that alternate."""
     key = rewrite, request.parallel
     before, done = request.cache.get(key, (None, 0))
     new = request.messages[done:]
     if before is None or (new and new[0].role != "assistant"):  # then the last turn grows
         instructions = [request.instructions, *(_present(request) if request.tools else ())]
         before, new = Request("\n\n".join(filter(None, instructions)), ()), request.messages
-    turns = list(before.messages)
-    turns += (_join(*group) for _, group in groupby(_as_text(new), lambda message: message.role))
-    if turns and turns[0].role == "assistant":  # a caller's own history may open with a greeting
-        turns.insert(0, Message("user", "Hello.", "runtime"))
+    turns = alternate([*before.messages, *_as_text(new)])
     plain = request.replace(
         instructions=before.instructions, messages=turns, tools=(), cache=before.cache
     )
@@ -56,7 +54,7 @@ def rewrite(request: Request) -> Request:
 
 @functools.cache
 def overhead() -> int:
-    """Twice our estimate of the words that present the tools."""
+    """Return twice our estimate of the words that present the tools."""
     bare = Request("", (), (ToolSpec("tool", "", {}),), parallel=False)
     return 2 * measure(rewrite(bare).instructions).tokens
 
@@ -90,7 +88,7 @@ def _as_text(messages: Sequence[Message]) -> Iterator[Message]:
     names = {call.id: call.name for message in messages for call in message.calls}
     for message, following in zip_longest(messages, messages[1:]):
         if message.role == "assistant":
-            text = "\n".join(filter(None, [message.text, _spell(message.calls)]))
+            text = "\n".join(filter(None, [message.text, _format_calls(message.calls)]))
             yield message.replace(text=text, calls=())
         elif message.role == "tool":
             text = _result(names.get(message.call_id, ""), message)
@@ -101,7 +99,7 @@ def _as_text(messages: Sequence[Message]) -> Iterator[Message]:
             yield message.replace(role="user")
 
 
-def _spell(calls: Sequence[Call]) -> str:
+def _format_calls(calls: Sequence[Call]) -> str:
     listed = [{"name": call.name, "arguments": call.unparsed or call.arguments} for call in calls]
     return CALL + _json(listed) + END_CALL if calls else ""
 
@@ -114,13 +112,3 @@ def _result(name: str, message: Message) -> str:
 
 def _json(value: object) -> str:
     return _OUR_TAGS.sub(r"\\u003c", json.dumps(value, ensure_ascii=False))
-
-
-def _join(first: Message, *rest: Message) -> Message:
-    messages = first, *rest
-    sources = dict.fromkeys(message.source for message in messages)
-    return first.replace(
-        text="\n\n".join(message.text for message in messages),
-        source=" + ".join(filter(None, sources)),
-        media=tuple(media for message in messages for media in message.media),
-    )

@@ -1,51 +1,60 @@
 """OpenAI's Responses format. Nothing is stored there: each request holds the whole prompt."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from plainloop.messages import Call, Finish, Json, Media, Message, Reply, Request
-from plainloop.models.wire import (
+from plainloop.messages import Call, Finish, Json, Media, Message, Reply, Request, ToolSpec
+from plainloop.models.formats.base import (
     Part,
     Reader,
     Wire,
     as_text,
-    decode,
-    named,
+    decode_object,
+    name_and_description,
     openai_usage,
     raw,
-    typed_event,
+    read_finish,
 )
 from plainloop.protocols import OnText
 
 
 class ResponsesWire(Wire):
-    path, history = "/responses", "input"
+    path = "/responses"
+    history = "input"
 
     def reader(self, on_text: OnText | None) -> Reader:
         return _ResponsesReader(self, on_text)
 
-    async def complete(self, request: Request, on_text: OnText | None) -> Reply:
-        reply = await super().complete(request, on_text)
+    async def complete(
+        self, request: Request, on_text: OnText | None, credentials: Mapping[str, str]
+    ) -> Reply:
+        reply = await super().complete(request, on_text, credentials)
         # llama-server calls a reply "completed" even when the cap has cut it off.
         capped = reply.usage and reply.usage.output_tokens == request.max_output
         return reply.replace(finish="length") if capped and reply.finish == "stop" else reply
 
-    def opening(self, request: Request) -> Json:
-        body: Json = {"model": self.model, "input": [], "instructions": request.instructions}
+    def opening(self, request: Request, tools: list[ToolSpec]) -> Json:
+        body: Json = {"model": self.model, "input": []}
+        if self.provider.instructions_in_input and request.instructions:
+            body["input"].append(raw({"role": "developer", "content": request.instructions}))
+        else:
+            body["instructions"] = request.instructions
         body |= {"store": False, "include": ["reasoning.encrypted_content"]} | self.options
         if effort := body.pop("reasoning_effort", None):
             body["reasoning"] = {"effort": effort} | body.get("reasoning", {})
-        if request.tools:
+        if tools:
             # Left unsaid, strict is on, and a model then makes up every optional argument.
             kind = {"type": "function", "strict": False}
-            body["tools"] = raw([kind | named(s) | {"parameters": s.schema} for s in request.tools])
+            specs = [name_and_description(tool) | {"parameters": tool.schema} for tool in tools]
+            body["tools"] = raw([kind | spec for spec in specs])
             if not request.parallel:
                 body["parallel_tool_calls"] = False
         if output := self.output_format(request):
             body["text"] = raw({"format": {"type": "json_schema"} | output} | body.get("text", {}))
         return body
 
-    def extend(self, history: list[Any], request: Request, start: int) -> None:
-        for message in request.messages[start:]:
+    def extend(self, history: list[Any], messages: list[Message], previous_role: str) -> None:
+        for message in messages:
             history += map(raw, self._items(message))
 
     def closing(self, request: Request, stream: bool) -> Json:
@@ -93,8 +102,8 @@ class _ResponsesReader(Reader):
         self._items: list[Json] = []
         self._response: Json | None = None
 
-    def event(self, data: bytes) -> None:
-        kind, event = typed_event(data)
+    def event(self, data: bytes) -> bool:
+        kind, event = self.typed_event(data)
         match kind.removeprefix("response."):
             case "output_text.delta" if self.on_text:
                 self.on_text(event["delta"])
@@ -106,9 +115,10 @@ class _ResponsesReader(Reader):
                 self._end({"status": status} | event["response"])
             case "error":
                 raise self.failure(event)
+        return self._response is not None
 
     def body(self, data: bytes) -> None:
-        self._end(decode(data))
+        self._end(self.decode(data, decode_object))
 
     def _end(self, response: Json) -> None:
         if response.get("error") or response.keys().isdisjoint(("output", "status")):
@@ -124,7 +134,7 @@ class _ResponsesReader(Reader):
         finish: Finish = "stop"
         if "incomplete" in (response.get("status"), *(item.get("status") for item in items)):
             reason = (response.get("incomplete_details") or {}).get("reason")
-            finish = "refused" if reason == "content_filter" else "length"
+            finish = "refused" if reason and read_finish(reason) == "refused" else "length"
         thoughts = [item for item in items if item["type"] == "reasoning"]
         # An id ties an item to the reasoning before it, which cannot go back without its content.
         replayable = all(item.get("encrypted_content") or item.get("content") for item in thoughts)
@@ -135,7 +145,8 @@ class _ResponsesReader(Reader):
             own = {key: item[key] for key in kept if item.get(key)}
             if item["type"] == "function_call":
                 arguments = as_text(item.get("arguments") or "")
-                parts.append((Call(item["name"], {}, item.get("call_id") or "", arguments), own))
+                call = Call(item["name"], id=item.get("call_id") or "", unparsed=arguments)
+                parts.append((call, own))
             elif item["type"] == "message" and not (answered and own.get("phase") == "commentary"):
                 pieces = item.get("content") or ()
                 finish = "refused" if any(piece.get("refusal") for piece in pieces) else finish
