@@ -1,6 +1,6 @@
 """A whole agent by hand, on one HTTP client. It imports nothing from plainloop.
 
-    export BASE_URL=https://api.deepseek.com MODEL=deepseek-chat API_KEY=...
+    export BASE_URL=https://api.deepseek.com MODEL=deepseek-flash API_KEY=...
     python examples/from_scratch.py "Refund order ORD-9911"
 
 It needs a Chat Completions server with function calling, so the embedded model cannot run it.

@@ -202,7 +202,7 @@ def test_a_typed_answer_is_corrected_a_bounded_number_of_times():
     ("mistake", "remedy"),
     [
         (lambda: Agent().run("Go"), "PLAINLOOP_MODEL"),
-        (lambda: Agent("deepseek:deepseek-chat").run("Go"), "DEEPSEEK_API_KEY"),
+        (lambda: Agent("deepseek:deepseek-flash").run("Go"), "DEEPSEEK_API_KEY"),
         (lambda: Agent("gpt-5"), "provider:model"),
         (lambda: Agent(tools=[ask, ask]), "Two tools are named 'call'"),
         (lambda: Agent(tools=["search"]), "not a tool"),

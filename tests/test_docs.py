@@ -45,7 +45,7 @@ def stand_in(provider, monkeypatch):
     provider.say(clerk)
     for name in ("deepseek", "qwen"):
         monkeypatch.setitem(PROVIDERS, name, PROVIDERS[name]._replace(base_url=provider.url))
-    hosted = {"local": "deepseek:deepseek-chat"}
+    hosted = {"local": "deepseek:deepseek-flash"}
     monkeypatch.setattr("plainloop.agent.Model", lambda name: Model(hosted.get(name, name)))
     monkeypatch.setenv("PLAINLOOP_TOKEN", "a-token-that-is-long-enough")
 
@@ -89,7 +89,7 @@ def test_the_tutorials_commands_run(stand_in, monkeypatch):
 @pytest.mark.parametrize("page", ["README.md", "README.zh-CN.md"])
 def test_the_readmes_command_runs(page, stand_in, monkeypatch, capsys):
     shutil.copytree(ROOT / "examples", "examples")
-    monkeypatch.setenv("PLAINLOOP_MODEL", "qwen:qwen-plus")
+    monkeypatch.setenv("PLAINLOOP_MODEL", "qwen:qwen3.7-plus")
     assert list(map(main, commands(page))) == [0]
     assert capsys.readouterr().out == "All done.\n"
 

@@ -149,7 +149,7 @@ def test_a_new_project_works_as_it_is():
     subprocess.run(new, check=True)
     subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd="todo", check=True)
     subprocess.run(
-        [*new[:3], "check", "app.py", "--model", "qwen:qwen-plus"], cwd="todo", check=True
+        [*new[:3], "check", "app.py", "--model", "qwen:qwen3.7-plus"], cwd="todo", check=True
     )
     Path("todo/app.py").write_text("mine")
     assert subprocess.run(new).returncode == 2
@@ -159,6 +159,6 @@ def test_a_new_project_works_as_it_is():
 @pytest.mark.parametrize("cases", sorted(EXAMPLES.glob("*.cases.*")), ids=lambda path: path.name)
 def test_each_example_passes_the_shipping_check(cases):
     app = EXAMPLES / f"{cases.name.partition('.')[0]}.py"
-    command = [sys.executable, "-m", "plainloop", "check", app, "--model", "qwen:qwen-plus"]
+    command = [sys.executable, "-m", "plainloop", "check", app, "--model", "qwen:qwen3.7-plus"]
     done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
     assert done.returncode == 0, done.stdout + done.stderr

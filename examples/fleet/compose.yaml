@@ -1,6 +1,6 @@
 # PostgreSQL, three workers and the server, for examples/support.py. NOT RUN: see docs/deployment.md.
 #
-#   export POSTGRES_PASSWORD=... PLAINLOOP_TOKEN=... PLAINLOOP_MODEL=deepseek:deepseek-chat DEEPSEEK_API_KEY=...
+#   export POSTGRES_PASSWORD=... PLAINLOOP_TOKEN=... PLAINLOOP_MODEL=deepseek:deepseek-flash DEEPSEEK_API_KEY=...
 #   docker compose -f examples/fleet/compose.yaml up --build
 
 x-plainloop: &plainloop

@@ -153,7 +153,7 @@ def test_delete(app, provider):
 @pytest.mark.parametrize(
     ("words", "status", "remedy"),
     [
-        (["run", "--model", "deepseek:deepseek-chat", "Hi"], 2, "set DEEPSEEK_API_KEY"),
+        (["run", "--model", "deepseek:deepseek-flash", "Hi"], 2, "set DEEPSEEK_API_KEY"),
         (["run", "empty.py", "Hi"], 2, "agent = Agent("),
         (["run", "twins.py", "Hi"], 2, "rename one"),
         (["run", "broken.py", "Hi"], 2, "at line 2"),

@@ -156,7 +156,7 @@ def test_a_guard_that_breaks_on_a_bad_call_is_found():
 
 def test_ceilings(provider):
     assert not fix_for(model=provider.model())
-    assert not fix_for(model="deepseek:deepseek-chat")  # with no key
+    assert not fix_for(model="deepseek:deepseek-flash")  # with no key
     assert not fix_for(model="local:none.gguf")
     assert "price=" in fix_for(model=provider.model(fallback=Model("x", base_url=provider.url)))
     assert "pays for no request" in fix_for(model=provider.model(), max_cost_cents=0.001)

@@ -99,8 +99,8 @@ def test_a_lost_message_is_all_that_the_diff_marks():
 
 def test_a_changed_model_shows_and_no_key_is_needed(shop, provider):
     provider.say("Hi")
-    result = shop.agent(model=provider.model("deepseek:deepseek-chat")).run("Hello")
-    assert not difference(shop.agent(model="deepseek:deepseek-chat"), result)
+    result = shop.agent(model=provider.model("deepseek:deepseek-flash")).run("Hello")
+    assert not difference(shop.agent(model="deepseek:deepseek-flash"), result)
     assert "+model: local:none.gguf" in difference(shop.agent(model="local:none.gguf"), result)
     assert not difference(shop.agent().replace(model=None), result)
 

@@ -216,6 +216,6 @@ def test_a_childs_write_counts_as_a_write_in_between(shop, provider):
 
 
 def test_a_child_takes_its_parents_model_before_the_environments(provider, monkeypatch):
-    monkeypatch.setenv("PLAINLOOP_MODEL", "deepseek:deepseek-chat")
+    monkeypatch.setenv("PLAINLOOP_MODEL", "deepseek:deepseek-flash")
     provider.say(call("child", task="Go"), "Gone.", "Done.")
     assert Agent(provider.model(), tools=[Agent(name="child")]).run("Go").answer == "Done."

@@ -65,7 +65,7 @@ def test_doubao_by_tier():
 
 def test_our_tiers_start_at_zero_and_rise():
     lists = tomllib.loads(files("plainloop.models").joinpath("prices.toml").read_text("utf-8"))
-    for tiers in (tiers for own in lists.values() for tiers in own["models"].values()):
+    for tiers in (tiers for own in lists.values() for tiers in own.get("models", {}).values()):
         assert tiers[0][0] == 0
         assert all(list(column) == sorted(column) for column in zip(*tiers, strict=True))
         assert all(0 < cached <= read < min(out) for _, read, cached, *out in tiers)

@@ -46,7 +46,7 @@ def test_an_azure_key_goes_only_to_its_resource(monkeypatch):
     monkeypatch.setenv("AZURE_OPENAI_API_KEY", "azure-key")
     with pytest.raises(SetupError, match="AZURE_OPENAI_ENDPOINT"):
         resolve("azure:d")
-    assert resolve("azure:d", "https://mine.openai.azure.com").headers == {"api-key": "azure-key"}
+    assert resolve("azure:d", "https://mine.openai.azure.com").key == "azure-key"
     assert resolve("azure:d", "https://notopenai.azure.com").key is None
     monkeypatch.setenv("AZURE_OPENAI_ENDPOINT", "https://mine.openai.azure.com/")
     assert str(resolve("azure:d").url) == "https://mine.openai.azure.com/openai/v1"

@@ -45,7 +45,7 @@ def add_commands(commands: Commands) -> None:
         if command is resume:
             about = "what a call in doubt really did"
             add("--result", nargs=2, action="append", metavar=("CALL", "TEXT"), help=about)
-        add("--model", help='such as "deepseek:deepseek-chat" (default: the app\'s)')
+        add("--model", help='such as "deepseek:deepseek-flash" (default: the app\'s)')
         add("--user", help="whose run it is")
         for limit in Limits.__annotations__:
             add(f"--{limit.replace('_', '-')}", type=float, metavar="N")

@@ -43,7 +43,7 @@ _EXCESS = (
 _TOO_LONG = _pattern(f"{_SIZE}.{{0,80}}{_EXCESS}", f"{_EXCESS}.{{0,80}}{_SIZE}")
 _OTHER_LIMIT = _pattern(
     r"rate.?limit|quota|per (min|day)",
-    r"pixel|dimension|image (size|exceeds)|tools?[.\[]|\.(name|id)\b"
+    r"pixel|dimension|image (size|exceeds)|tools?[.\[]|\.(name|id)\b",
 )
 _WINDOW = _pattern(
     r"(?:maximum (?:context|prompt) length (?:is|of)|tokens >|should be \[1,|token limit:"

@@ -230,15 +230,14 @@ class _PartialCall:
             return before
         # Each piece may hold all the text so far, or the last may repeat the whole.
         grows = all(later.startswith(earlier) for earlier, later in pairwise(pieces))
-        if grows or "".join(before.split()) == "".join(last.split()):
-            return last
-        return before + last
+        repeats = "".join(before.split()) == "".join(last.split())
+        return last if (grows or repeats) and _is_json(last) else before + last
 
 
 def _is_json(text: str) -> bool:
     try:
         msgspec.json.decode(text)
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, RecursionError):
         return False
     return True
 

@@ -62,9 +62,8 @@ class FittedTools:
         return _renamed(parsed(call), tools, keys)
 
     def _fit(self, tool: ToolSpec) -> ToolSpec:
-        schema = _transform(_flatten(tool.schema, tool.schema), _complete)
-        if self._provider.simple_schemas:
-            schema = _transform(schema, _simplify)
+        schema = _flatten(tool.schema, tool.schema)
+        schema = _transform(schema, _simplify if self._provider.simple_schemas else _complete)
         if self._provider.plain_keys:
             schema = _transform(schema, self._alias_keys)
         name = tool.name
@@ -215,13 +214,14 @@ def _complete(schema: Json) -> Json:
 
 def _simplify(schema: Json) -> Json:
     """Give a schema exactly one of a type, a reference and a list of choices, as Kimi needs."""
+    schema = _complete(schema)
     notes = {key: schema[key] for key in _ANNOTATIONS if key in schema}
     rules = {key: value for key, value in schema.items() if key not in notes}
     if "$ref" in rules:
         reference = {"$ref": rules["$ref"]}
         return notes | {"anyOf": [reference]} if notes else reference
-    if parts := rules.pop("allOf", None):
-        if any("properties" in part for part in [rules, *parts]):
+    if parts := [_as_schema(part) for part in rules.pop("allOf", ())]:
+        if any(part.get("properties") for part in [rules, *parts]):
             return _simplify(_flatten(schema, schema))
         for part in parts:
             rules = part | rules
@@ -230,7 +230,7 @@ def _simplify(schema: Json) -> Json:
     if choices := rules.pop("anyOf", None) or rules.pop("oneOf", None):
         if "properties" in rules:
             return _simplify(_flatten(schema, schema))
-        return notes | {"anyOf": [rules | choice for choice in choices]}
+        return notes | {"anyOf": [rules | _as_schema(choice) for choice in choices]}
     types = _types(rules)
     if len(types) != 1:
         choices = [_narrowed(rules, kind) for kind in types]
