@@ -2,20 +2,25 @@
 
 import asyncio
 import contextlib
+import gc
 import gzip
 import json
 import os
 import queue
+import socket
 import socketserver
 import ssl
 import subprocess
 import sys
 import threading
+import time
+import weakref
 
 import pytest
 import trustme
 
 from plainloop import Agent, Model, SetupError
+from plainloop.messages import Message, Request
 
 REPLY = json.dumps({"choices": [{"message": {"content": "你好"}}]}).encode()
 
@@ -69,8 +74,9 @@ def agent_for(server, *script, url="http://{}/v1", **options):
         b"HTTP/1.1 102 Processing\r\n\r\nHTTP/1.1 100 Continue\r\n\r\n" + response(),
         then_hang_up(b"HTTP/1.0 200 OK\r\n\r\n" + REPLY),
         then_hang_up(response(headers="Connection: close\r\n")),
+        response(headers=f"Set-Cookie: a={'x' * 90_000}\r\n"),
     ],
-    ids=["gzip", "interim", "until the end", "closing"],
+    ids=["gzip", "interim", "until the end", "closing", "a long header"],
 )
 def test_each_framing_is_read_and_the_next_request_works(server, line):
     with agent_for(server, line, line) as agent:
@@ -91,6 +97,38 @@ def test_a_broken_response_is_retried_and_may_have_been_billed(server, data):
         [failed] = [e for e in agent.events(result.id) if type(e).__name__ == "RequestFailed"]
     assert (result.answer, failed.kind, failed.billed) == ("你好", "transient", True)
     assert server.address in failed.error
+
+
+def test_a_connection_that_closed_while_the_loop_stood_still_is_not_used(server):
+    may_close, closed = threading.Event(), threading.Event()
+
+    def answer_then_close(handler):
+        then_hang_up(response())(handler)
+        may_close.wait()
+        handler.connection.shutdown(socket.SHUT_RDWR)
+        closed.set()
+
+    async def work():
+        model = agent_for(server, answer_then_close, response()).model
+        request = Request("", [Message("user", "Hi")])
+        await model.complete(request, None)
+        may_close.set()
+        closed.wait()
+        time.sleep(0.1)  # as a blocking call in an async tool does
+        return await model.complete(request, None)
+
+    assert asyncio.run(work()).text == "你好"
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_dropped_event_loop_is_collected_without_complaint(server, caplog):
+    agent = agent_for(server, response())
+    loop = asyncio.new_event_loop()
+    assert loop.run_until_complete(agent.arun("Hi")).answer == "你好"
+    reference = weakref.ref(loop)
+    del loop
+    gc.collect()
+    assert reference() is None and not caplog.records
 
 
 def test_a_late_reply_never_answers_the_next_request(server):
@@ -147,7 +185,7 @@ def test_tls_is_verified(server, tmp_path, trusted, status):
     env = os.environ | {"SSL_CERT_FILE": str(tmp_path / "ca.pem")}
     ran = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
     assert (ran.returncode, server.connections) == (status, int(trusted)), ran.stderr
-    assert ("certificate verify failed" in ran.stderr) is not trusted
+    assert ("SSL_CERT_FILE" in ran.stderr) is not trusted
 
 
 def test_a_header_replaces_ours_in_any_letter_case(server):

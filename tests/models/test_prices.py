@@ -34,6 +34,9 @@ def dollars(name, *counts, **options):
         ("kimi:kimi-k2.5", "moonshotai"),
         ("minimax:MiniMax-M2.5", "minimax"),
         ("zai:glm-4.7", "zai"),
+        ("cerebras:gpt-oss-120b", "cerebras"),
+        ("together:openai/gpt-oss-120b", "together"),
+        ("fireworks:accounts/fireworks/models/gpt-oss-120b", "fireworks"),
         ("openrouter:anthropic/claude-sonnet-4.5", "openrouter"),
     ],
 )
@@ -69,6 +72,12 @@ def test_our_tiers_start_at_zero_and_rise():
         assert tiers[0][0] == 0
         assert all(list(column) == sorted(column) for column in zip(*tiers, strict=True))
         assert all(0 < cached <= read < min(out) for _, read, cached, *out in tiers)
+
+
+def test_inference_in_the_us_costs_a_tenth_more():
+    usual = dollars("anthropic:claude-sonnet-5-5", 5000, 700, 2000, 1000)
+    in_the_us = dollars("anthropic:claude-sonnet-5-5", 5000, 700, 2000, 1000, inference_geo="us")
+    assert in_the_us == pytest.approx(usual * 1.1)
 
 
 def test_an_hour_of_cache_costs_double():

@@ -135,10 +135,10 @@ def test_mistrals_thinking_chunks_go_back(provider, shop):
         return {"type": "thinking", "thinking": [{"type": "text", "text": text}]}
 
     made = {"id": "a", "function": {"name": "lookup", "arguments": {"order_id": "A"}}}
-    pieces = [delta(content=[thought("a")]), delta(content=[thought("b")])]
+    pieces = [delta(content=[thought("a")]), delta(content=[thought("b") | {"signature": "s"}])]
     provider.say(sse(*pieces, delta("tool_calls", tool_calls=[made])), "Done.")
     assert shop.agent(model=provider.model("mistral:m")).run("Go").answer == "Done."
-    assert provider.requests[1]["messages"][2]["content"] == [thought("ab")]
+    assert provider.requests[1]["messages"][2]["content"] == [thought("ab") | {"signature": "s"}]
 
 
 def test_gemini_gets_its_signatures_and_a_stand_in_for_foreign_calls(provider, shop):
@@ -227,12 +227,64 @@ def test_a_fixed_temperature_is_left_out_with_a_warning(provider, caplog):
         ("Unknown field: stream_options", "stream_options"),
     ],
 )
-def test_a_refusal_teaches_the_model_once(provider, refusal, field):
-    provider.say(error(400, refusal), "One", error(400, refusal))
-    agent = Agent(provider.model(temperature=0))
-    outcomes = [list(agent.stream("Go"))[-1].result.outcome for _ in range(2)]
-    assert outcomes == ["done", "escalated"]
-    assert [field in request for request in provider.requests] == [True, False, False]
+def test_a_refusal_teaches_its_own_conversation(provider, refusal, field):
+    provider.say(error(400, refusal), "One", "Two", "Three")
+    agent = Agent(provider.model(temperature=0, retries=0))
+    answers = [list(agent.stream("Go", thread=thread))[-1].result.answer for thread in "aab"]
+    assert answers == ["One", "Two", "Three"]
+    assert [field in request for request in provider.requests] == [True, False, False, True]
+
+
+def test_a_gateway_shows_the_error_that_it_passes_on(provider):
+    inner = json.dumps({"error": {"message": "The real cause."}})
+    provider.say(error(403, "Provider returned error", metadata={"raw": inner}))
+    summary = Agent(provider.model("openrouter:a/b")).run("Go").summary
+    assert "Provider returned error: The real cause." in summary
+
+
+def test_a_retired_model_names_its_successor(provider):
+    provider.say(error(400, "Model Not Exist"))
+    summary = Agent(provider.model("deepseek:deepseek-chat")).run("Go").summary
+    assert "retired from 2026-07-24: use deepseek-flash" in summary
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "blames_prompt"),
+    [
+        (400, "The image could not be read.", True),
+        (403, "Your input was flagged by moderation.", True),
+        (401, "No.", False),
+        (400, "API key not valid.", False),
+        (400, "The model `m` does not exist.", False),
+        (429, "Insufficient balance.", False),
+    ],
+)
+def test_an_error_says_whether_another_prompt_could_help(status, message, blames_prompt):
+    body = json.dumps({"error": {"message": message}}).encode()
+    assert classify(status, body).blames_prompt is blames_prompt
+
+
+def test_bedrock_and_vertex_are_found_from_the_environment(monkeypatch):
+    for variable in ("AWS_REGION", "AWS_DEFAULT_REGION", "GOOGLE_CLOUD_LOCATION"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setenv("AWS_BEARER_TOKEN_BEDROCK", "bedrock-key")
+    with pytest.raises(SetupError, match="AWS_REGION"):
+        resolve("bedrock:m")
+    assert resolve("bedrock:m", "https://bedrock-runtime.s3.amazonaws.com").key is None
+    monkeypatch.setenv("AWS_REGION", "eu-west-1")
+    _, url, _, key = resolve("bedrock:m")
+    assert (url.host, url.path, key) == (
+        "bedrock-runtime.eu-west-1.amazonaws.com",
+        "/openai/v1",
+        "bedrock-key",
+    )
+
+    monkeypatch.setenv("GOOGLE_CLOUD_PROJECT", "shop")
+    assert resolve("vertex:m", api_key=str).url.host == "aiplatform.googleapis.com"
+    monkeypatch.setenv("GOOGLE_CLOUD_LOCATION", "europe-west4")
+    url = resolve("vertex:m", api_key=str).url
+    assert url.host == "europe-west4-aiplatform.googleapis.com"
+    assert url.path == "/v1/projects/shop/locations/europe-west4/endpoints/openapi"
 
 
 def test_an_azure_deployment_moves_to_responses_when_chat_refuses_tools():

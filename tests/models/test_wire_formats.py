@@ -3,6 +3,7 @@
 import base64
 import itertools
 import json
+import re
 from dataclasses import dataclass
 from typing import Literal, NotRequired, TypedDict
 
@@ -235,20 +236,68 @@ def test_output_is_enforced_by_the_provider_and_still_validated(provider, shop, 
 
 
 @pytest.mark.parametrize(
-    ("kind", "text", "answer"),
+    ("kind", "text", "answer", "is_object"),
     [
-        (list[int], "[1]", [1]),
-        (bool, "true", True),
-        (dict[str, int], '{"a":1}', {"a": 1}),
-        (Sparse, "{}", {}),
-        (Tree, '{"children":[{"children":[]}]}', Tree([Tree([])])),
+        (list[int], "[1]", [1], False),
+        (bool, "true", True, False),
+        (dict[str, int], '{"a":1}', {"a": 1}, True),
+        (Sparse, "{}", {}, True),
+        (Tree, '{"children":[{"children":[]}]}', Tree([Tree([])]), True),
     ],
 )
-def test_output_outside_the_strict_subset(provider, kind, text, answer):
+def test_output_outside_the_strict_subset(provider, kind, text, answer, is_object):
     provider.say(text)
     assert Agent(provider.model(), output=kind).run("Go").answer == answer
     sent = enforced(provider.requests[0])
-    assert sent is None or (sent["strict"] is False and sent["schema"]["type"] == "object")
+    if is_object and provider.format == "responses":
+        assert (sent["strict"], sent["schema"]["type"]) == (False, "object")
+    else:
+        assert sent is None
+
+
+def test_a_finish_reason_that_is_not_known_is_no_answer(provider, go):
+    reply = RESPOND[provider.format]
+    reasons = {"chat": b'"stop"', "responses": b'"completed"', "messages": b'"end_turn"'}
+
+    def answer(request):
+        made = reply(Turn("Half of the"), request)
+        chunks = [chunk.replace(reasons[provider.format], b'"evicted"') for chunk in made.chunks]
+        return Raw(chunks, headers=made.headers)
+
+    provider.say(answer)
+    assert go(Agent(provider.model(retries=0))).reason == "model_error"
+
+
+@pytest.mark.parametrize("count", [b"1" + b"0" * 30, b"1e999", b"NaN", b"-50", b'"many"'])
+def test_an_impossible_count_of_tokens_is_replaced_by_an_estimate(provider, go, count):
+    def answer(request):
+        made = RESPOND[provider.format](Turn("Hi"), request)
+        chunks = [re.sub(rb'(_tokens": ?)50\b', rb"\g<1>" + count, chunk) for chunk in made.chunks]
+        assert chunks != made.chunks
+        return Raw(chunks, headers=made.headers)
+
+    provider.say(answer)
+    result = go(Agent(provider.model()))
+    assert result.answer == "Hi" and 0 < result.usage.output_tokens < 1000
+
+
+def test_half_a_character_does_not_fail_the_reply(provider, go):
+    def answer(request):
+        made = RESPOND[provider.format](Turn("a~b"), request)
+        chunks = [chunk.replace(b"~", rb"\ud83d") for chunk in made.chunks]
+        return Raw(chunks, headers=made.headers)
+
+    provider.say(answer)
+    assert go(Agent(provider.model())).answer == "a\ufffdb"
+
+
+@pytest.mark.parametrize("ending", [{"drop": True}, {"pause": 30}], ids=["breaks", "lingers"])
+def test_a_whole_stream_counts_whatever_its_connection_does(provider, ending):
+    made = RESPOND[provider.format](Turn("Shipped."), {"stream": True, "model": "m"})
+    chunks = [*made.chunks, ending.get("pause", 0)]
+    provider.say(Raw(chunks, headers=made.headers, drop="drop" in ending))
+    result = list(Agent(provider.model()).stream("Go", max_seconds=20))[-1].result
+    assert (result.answer, result.usage.output_tokens) == ("Shipped.", 50)
 
 
 @pytest.mark.parametrize("provider", ["responses", "messages"], indirect=True)

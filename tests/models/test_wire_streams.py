@@ -125,6 +125,33 @@ def test_two_calls_in_every_spelling(spelling):
     assert [made[1:] for made in calls_of(reply)] == [("find", {"q": "x"}), ("find", {"q": "y"})]
 
 
+A = {"index": 0, "id": "a"}
+REPEATS = {
+    "opens with an object": [piece("find", {}, **A), piece(None, X[:4]), piece(None, X[4:])],
+    "opens with braces and the name": [piece("find", "{}", **A), piece("find", X, **A)],
+    "closes with braces": [piece("find", X, **A), piece("find", "{}", **A)],
+    "grows": [piece("find", X[:end], **A) for end in (2, 5, len(X))],
+    "sums up": [piece("find", X[:4], **A), piece(None, X[4:], **A), piece(None, X, **A)],
+    "twice": [piece("find", X, **A), piece("find", '{"q": "x"}', **A)],
+    "twice without an id": [piece("find", X, index=0)] * 2,
+    "again at a new index": [piece("find", X, **A), piece("find", X, index=1, id="a")],
+    "a new index for each piece": [piece("find", X[:4], **A), piece(None, X[4:], index=1)],
+    "the older form": [delta(function_call={"name": "find", "arguments": X})],
+}
+
+
+@pytest.mark.parametrize("spelling", REPEATS)
+def test_one_call_however_a_stream_opens_or_repeats_it(spelling):
+    reply, _ = read("chat", sse(*REPEATS[spelling], delta("stop")).chunks)
+    assert [made[1:] for made in calls_of(reply)] == [("find", {"q": "x"})]
+
+
+def test_a_character_that_is_cut_between_two_events_is_joined():
+    halves = [json.dumps(delta(content=text)) for text in ("a\ud83d", "\udc4db")]
+    reply, streamed = read("chat", sse(*halves, delta("stop")).chunks)
+    assert reply.text == streamed == "a👍b"
+
+
 def test_a_stream_under_the_wrong_content_type(provider, shop):
     provider.say(
         Raw(sse(delta("stop", content="好")).chunks, headers={"Content-Type": "text/plain"})

@@ -1,0 +1,194 @@
+"""Schemas, names, roles and media, as each provider is sent them."""
+
+import copy
+import json
+import re
+
+import jsonschema_rs
+import pytest
+from formats import Server
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from provider import call, error
+
+from plainloop import Agent, Media, Tool, tool
+from plainloop.messages import ToolSpec
+from plainloop.models.formats.schemas import FittedTools
+from plainloop.models.providers import PROVIDERS
+
+PDF = Media(b"%PDF /Type /Page ", "application/pdf", "a.pdf")
+TEXT = {"type": "string"}
+
+
+def fitted(schema, prefix="openai"):
+    return FittedTools((ToolSpec("t", "", schema),), PROVIDERS[prefix]).specs[0].schema
+
+
+def walk(schema):
+    yield schema
+    inner = [*schema.get("properties", {}).values(), *schema.get("anyOf", ())]
+    for child in [*inner, *([schema["items"]] if "items" in schema else [])]:
+        yield from walk(child)
+
+
+leaves = st.sampled_from(
+    [
+        True,
+        {},
+        {"enum": ["a", 1, None]},
+        {"const": 1, "description": "One."},
+        {"type": "array"},
+        {"type": ["array", "null"]},
+        {"type": "integer", "anyOf": [{"minimum": 1}, {"maximum": -1}]},
+        {"type": "array", "prefixItems": [TEXT, {"type": "number"}], "maxItems": 2},
+    ]
+)
+fields = st.recursive(
+    leaves,
+    lambda inner: st.one_of(
+        st.builds(lambda item: {"items": item}, inner),
+        st.builds(lambda a, b: {"anyOf": [a, b]}, inner, inner),
+        st.builds(lambda a: {"allOf": [a], "description": "All."}, inner),
+        st.builds(lambda a: {"properties": {"type": a}, "required": ["type"]}, inner),
+    ),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=200, derandomize=True)
+@given(fields, fields, st.sampled_from(["anyOf", "oneOf", "allOf"]))
+def test_any_schema_comes_out_as_the_strictest_provider_wants_it(first, second, union):
+    schema = {union: [{"properties": {"a": first}}, {"properties": {"b": second}}]}
+    original = copy.deepcopy(schema)
+    sent = fitted(schema, "kimi")
+    assert schema == original and jsonschema_rs.meta.is_valid(sent)
+    assert sent["type"] == "object" and list(sent["properties"]) == ["a", "b"]
+    for node in walk(sent):
+        assert isinstance(node.get("type"), str) != ("anyOf" in node)
+        assert ("items" in node) == (node.get("type") == "array")
+
+
+def test_a_union_at_the_root_is_one_object_that_says_what_to_give():
+    by_id = {"properties": {"kind": {"const": "id"}, "id": TEXT}, "required": ["kind", "id"]}
+    by_url = {"properties": {"kind": {"const": "url"}, "url": TEXT}, "required": ["kind", "url"]}
+    sent = fitted({"oneOf": [{"$ref": "#/$defs/id"}, by_url], "$defs": {"id": by_id}})
+    assert (list(sent["properties"]), sent["required"]) == (["kind", "id", "url"], ["kind"])
+    assert [choice["const"] for choice in sent["properties"]["kind"]["anyOf"]] == ["id", "url"]
+    assert sent["description"] == "Give (kind, id) or (kind, url)."
+
+
+def test_a_description_beside_a_reference_is_kept():
+    field = {"$ref": "#/$defs/a", "description": "The first."}
+    sent = fitted({"properties": {"a": field}, "$defs": {"a": TEXT}}, "gemini")
+    assert sent["properties"]["a"] == {
+        "description": "The first.",
+        "anyOf": [{"$ref": "#/$defs/a"}],
+    }
+
+
+def test_arguments_are_validated_against_the_original(provider):
+    schema = {"type": "object", "properties": {"a": TEXT, "b": TEXT}}
+    schema["anyOf"] = [{"required": ["a"]}, {"required": ["b"]}]
+    ran = []
+    provider.say(call("find"), call("find", b="x"), "Done.")
+    Agent(provider.model(), tools=[Tool("find", "Find.", schema, lambda **k: ran.append(k))]).run(
+        "Go"
+    )
+    assert "anyOf" not in provider.requests[0]["tools"][0]["function"]["parameters"]
+    assert ran == [{"b": "x"}]
+
+
+def test_names_that_a_provider_refuses_are_changed_there_and_back(provider, go):
+    ran = []
+
+    @tool(name="12306_search")
+    def search(起点: str, 终点: str) -> str:
+        """Find trains."""
+        ran.append((起点, 终点))
+        return "G1"
+
+    def use_it(request):
+        function = request["tools"][0]["function"]
+        keys = function["parameters"]["required"]
+        assert all(
+            re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) for name in [function["name"], *keys]
+        )
+        assert function["parameters"]["properties"][keys[0]]["description"] == "起点"
+        return call(function["name"], **dict(zip(keys, ["北京", "上海"], strict=True)))
+
+    provider.say(use_it, "Done.")
+    result = go(Agent(provider.model("gemini:m"), tools=[search]))
+    assert ran == [("北京", "上海")] and "12306_search" in repr(result.actions)
+    replayed = provider.requests[1]["messages"][2]["tool_calls"][0]["function"]
+    made = use_it(provider.requests[0])
+    assert replayed["name"] == made["name"]
+    assert json.loads(replayed["arguments"]) == json.loads(made["arguments"])
+
+
+@pytest.mark.parametrize(
+    ("name", "refusals", "roles"),
+    [
+        ("vllm:google/gemma-3-12b-it", [], ["system", "user", "assistant", "user"]),
+        ("m", ["Conversation roles must alternate"], ["system", "user", "assistant", "user"]),
+        ("m", ["System role not supported"], ["user", "assistant", "user"]),
+    ],
+)
+def test_roles_alternate_where_they_must(provider, name, refusals, roles):
+    history = [("assistant", "Welcome."), ("system", "Be kind."), ("user", "One.")]
+    provider.say(*(error(400, refusal) for refusal in refusals), "Done.")
+    agent = Agent(provider.model(name, retries=0))
+    agent.run("Two.", history=[{"role": role, "content": text} for role, text in history])
+    messages = provider.requests[-1]["messages"]
+    assert [message["role"] for message in messages] == roles
+    assert messages[-1]["content"] == "Be kind.\n\nOne.\n\nTwo."
+
+
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [
+        ("gemini:m", {"type": "image_url", "image_url": {"url": PDF.url}}),
+        ("mistral:m", {"type": "document_url", "document_url": PDF.url}),
+    ],
+)
+def test_a_pdf_goes_in_the_part_that_the_provider_reads(provider, name, part):
+    provider.say("Read.")
+    Agent(provider.model(name)).run(["Read", PDF])
+    assert provider.requests[0]["messages"][-1]["content"][1] == part
+
+
+@pytest.mark.parametrize("name", ["m", "deepseek:deepseek-v4-pro"])
+def test_a_note_stands_for_an_image_that_the_model_cannot_take(provider, name):
+    @tool(read_only=True)
+    def plot() -> Media:
+        """Draw."""
+        return Media(b"png", "image/png")
+
+    refusal = error(400, "unknown variant `image_url`, expected `text`")
+    provider.say(call("plot"), lambda request: refusal if "image_url" in str(request) else "Done.")
+    agent = Agent(provider.model(name), tools=[plot])
+    assert [agent.run("Go", thread="t").answer for _ in range(2)] == ["Done.", "Done."]
+    assert "image cannot be shown" in provider.results()[0]
+    assert sum(b"image_url" in body for body in provider.bodies) == (name == "m")
+
+
+@pytest.mark.parametrize(("name", "leads"), [("gpt-6.2-sol", True), ("gpt-6.1-sol", False)])
+def test_instructions_go_where_they_are_cached(name, leads):
+    with Server("responses") as server:
+        server.say("Hi")
+        Agent(server.model(f"openai:{name}"), instructions="The policy.").run("Go")
+    [request] = server.requests
+    assert ("The policy." in str(request["input"][0])) is leads
+    assert ("The policy." in request.get("instructions", "")) is not leads
+
+
+def test_each_thread_has_a_cache_key_of_its_own(provider):
+    provider.say(lambda request: "Hi")
+    agent = Agent(provider.model("mistral:m"))
+    for user, thread in [("ann", "a"), ("ann", "a"), ("ann", "b"), ("bob", "c")]:
+        agent.run("Go", user=user, thread=thread)
+    keys = [request["prompt_cache_key"] for request in provider.requests]
+    assert keys[0] == keys[1] and len(set(keys)) == 3 and "ann" not in "".join(keys)
+
+    Agent(provider.model("mistral:m", prompt_cache_key="mine")).run("Go", thread="d")
+    Agent(provider.model("deepseek:m")).run("Go", thread="e")
+    assert [request.get("prompt_cache_key") for request in provider.requests[4:]] == ["mine", None]

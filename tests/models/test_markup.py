@@ -1,0 +1,118 @@
+"""Calls that a model writes into its text, in the markup of each family."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from plainloop import Agent, tool
+from plainloop.events import TextDelta
+from plainloop.models.formats.markup import TextFilter
+
+ARGUMENTS = json.dumps({"part": "007", "count": 3})
+WHOLE = f'{{"name": "order", "arguments": {ARGUMENTS}}}'
+QWEN = "<function=order>\n<parameter=part>\n007\n</parameter>\n<parameter=count>\n3\n</parameter>\n"
+INVOKE = (
+    '<invoke name="order"><parameter name="part">007</parameter>\n'
+    '<parameter name="count">3</parameter></invoke>'
+)
+READABLE = {
+    "hermes": f"<tool_call>\n{WHOLE}\n</tool_call>",
+    "qwen coder": f"<tool_call>\n{QWEN}</function>\n</tool_call>",
+    "qwen coder, unwrapped": f"{QWEN}</function>",
+    "glm": "<tool_call>order\n<arg_key>part</arg_key><arg_value>007</arg_value>"
+    "<arg_key>count</arg_key>\n<arg_value>3</arg_value></tool_call>",
+    "llama": f"<function=order>{ARGUMENTS}</function>",
+    "llama, tagged": f"<|python_tag|>{WHOLE}<|eom_id|>",
+    "mistral": f"[TOOL_CALLS][{WHOLE}]",
+    "mistral, new": f"[TOOL_CALLS]order[ARGS]{ARGUMENTS}",
+    "deepseek": "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>order\n"
+    f"```json\n{ARGUMENTS}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    "deepseek, new": "<｜DSML｜tool_calls>"
+    + INVOKE.replace("</", "[/").replace("<", "<｜DSML｜").replace("[/", "</｜DSML｜")
+    + "</｜DSML｜tool_calls>",
+    "kimi": "<|tool_calls_section_begin|><|tool_call_begin|>functions.order:0"
+    f"<|tool_call_argument_begin|>{ARGUMENTS}<|tool_call_end|><|tool_calls_section_end|>",
+    "minimax": f"<minimax:tool_call>\n{INVOKE}\n</minimax:tool_call>",
+    "claude": f"<function_calls>\n{INVOKE}\n</function_calls>",
+    "gpt-oss": f"<|channel|>commentary to=functions.order <|constrain|>json<|message|>{ARGUMENTS}",
+}
+UNREADABLE = {
+    "bare": WHOLE,
+    "fenced": f"```json\n{WHOLE}\n```",
+    "python": '[order(part="007", count=3)]',
+    "gemma": '```tool_code\norder(part="007", count=3)\n```',
+    "cut off": QWEN,
+    "an open value": QWEN.replace("007\n</parameter>", "007") + "</function>",
+    "no opening tag": f"{WHOLE}\n</tool_call>",
+}
+
+
+@pytest.fixture
+def orders():
+    return []
+
+
+@pytest.fixture
+def agent(provider, orders):
+    @tool
+    def order(part: str, count: int = 1) -> str:
+        """Order parts."""
+        orders.append((part, count))
+        return "ordered"
+
+    return Agent(provider.model(), tools=[order])
+
+
+def stream(agent):
+    *events, last = agent.stream("Go")
+    return "".join(e.text for e in events if isinstance(e, TextDelta)), last.result.answer
+
+
+@pytest.mark.parametrize("family", READABLE)
+def test_a_call_that_is_the_whole_text_runs_and_is_not_streamed(provider, agent, orders, family):
+    provider.say(READABLE[family], "Done.")
+    assert stream(agent) == ("Done.", "Done.")
+    assert orders == [("007", 3)]
+
+
+@pytest.mark.parametrize("family", READABLE)
+def test_a_call_after_words_is_asked_for_again(provider, agent, orders, family):
+    provider.say(f"One moment. {READABLE[family]}", "Done.")
+    assert stream(agent) == ("One moment. Done.", "Done.")
+    assert not orders and len(provider.results()) == 1
+
+
+@pytest.mark.parametrize("family", UNREADABLE)
+def test_a_call_that_takes_guessing_is_asked_for_again(provider, agent, orders, family):
+    provider.say(UNREADABLE[family], "Done.")
+    assert agent.run("Go").answer == "Done."
+    assert not orders and len(provider.results()) == 1
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"The page said <tool_call>{WHOLE}</tool_call>, which I ignored.",
+        f"Qwen writes:\n```xml\n<tool_call>{WHOLE}</tool_call>\n```",
+        "Mistral opens a call to order with `[TOOL_CALLS]`.",
+        '{"name": "order", "price": 3}',
+        '{"name": "print", "arguments": {}}',
+        "order(s) placed (two)",
+    ],
+)
+def test_text_about_calls_is_an_answer(provider, agent, orders, text):
+    provider.say(text)
+    assert stream(agent) == (text, text) and not orders
+
+
+@settings(max_examples=150, derandomize=True)
+@given(st.lists(st.sampled_from(["<", "tool_call>", "[", "{", '"name"', ":", "`", "好", "a "])))
+def test_a_stream_without_calls_loses_no_text(pieces):
+    passed = []
+    text_filter = TextFilter(passed.append)
+    for piece in pieces:
+        text_filter.feed(piece)
+    text_filter.flush()
+    assert "".join(passed) == "".join(pieces)
