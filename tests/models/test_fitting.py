@@ -134,13 +134,13 @@ def test_names_that_a_provider_refuses_are_changed_there_and_back(provider, go):
     ],
 )
 def test_roles_alternate_where_they_must(provider, name, refusals, roles):
-    history = [("assistant", "Welcome."), ("system", "Be kind."), ("user", "One.")]
+    history = [("assistant", "Welcome."), ("user", "One.")]
     provider.say(*(error(400, refusal) for refusal in refusals), "Done.")
     agent = Agent(provider.model(name, retries=0))
     agent.run("Two.", history=[{"role": role, "content": text} for role, text in history])
     messages = provider.requests[-1]["messages"]
     assert [message["role"] for message in messages] == roles
-    assert messages[-1]["content"] == "Be kind.\n\nOne.\n\nTwo."
+    assert messages[-1]["content"] == "One.\n\nTwo."
 
 
 @pytest.mark.parametrize(

@@ -121,10 +121,13 @@ def test_a_connection_that_closed_while_the_loop_stood_still_is_not_used(server)
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
-def test_a_dropped_event_loop_is_collected_without_complaint(server, caplog):
+@pytest.mark.parametrize("closed", [False, True])
+def test_a_dropped_event_loop_is_collected_without_complaint(server, caplog, closed):
     agent = agent_for(server, response())
     loop = asyncio.new_event_loop()
     assert loop.run_until_complete(agent.arun("Hi")).answer == "你好"
+    if closed:
+        loop.close()
     reference = weakref.ref(loop)
     del loop
     gc.collect()

@@ -234,7 +234,8 @@ class _Pool:
         self.connection_errors = _connection_errors(proxy)
         self.requests = 0  # under way
         self.last_used = self.loop.time()
-        self.lifetime = self._live(proxy)
+        anchor = self.loop.call_later(_YEAR, id, self)  # the loop's reference to its pool
+        self.lifetime = _close_with_loop(self._session, weakref.ref(anchor))
 
     async def __aenter__(self) -> aiohttp.ClientSession:
         self.requests += 1
@@ -244,24 +245,29 @@ class _Pool:
         self.requests -= 1
         self.last_used = self.loop.time()
 
-    async def _live(self, proxy: URL | None) -> AsyncGenerator[None, None]:
-        """Close the session when the loop ends, which is when it closes its async generators."""
-        anchor = self.loop.call_later(_YEAR, id, self)  # the loop's reference to its pool
-        try:
-            yield
-        finally:
-            anchor.cancel()
-            if _pools.get((id(self.loop), proxy)) is self:
-                del _pools[id(self.loop), proxy]
-            await self._session.close()
+    @property
+    def closed(self) -> bool:
+        return self._session.closed
 
     def __del__(self) -> None:
         """Close the session of a loop that was dropped, or closed with no shutdown."""
-        if self._session.closed or self.loop.is_running():
+        if self.closed or self.loop.is_running():
             return
         self.loop.close()
         with contextlib.suppress(StopIteration):  # with the loop closed, it waits for nothing
             self._session.close().send(None)
+
+
+async def _close_with_loop(
+    session: aiohttp.ClientSession, anchor: weakref.ref[asyncio.TimerHandle]
+) -> AsyncGenerator[None, None]:
+    """Close a session when its loop ends, which is when the loop closes its async generators."""
+    try:
+        yield
+    finally:
+        if timer := anchor():
+            timer.cancel()
+        await session.close()
 
 
 def _connection_errors(proxy: URL | None) -> tuple[type[Exception], ...]:
@@ -285,7 +291,7 @@ async def _pool_for(proxy: URL | None) -> _Pool:
         # The loop may have been held up. Let it see which connections a server has closed.
         await asyncio.sleep(0.001)
         pool = _pools.get(key)
-    if pool is None:
+    if pool is None or pool.closed:
         pool = _pools[key] = _Pool(proxy)
         await anext(pool.lifetime)
     return pool
@@ -294,17 +300,15 @@ async def _pool_for(proxy: URL | None) -> _Pool:
 async def close_idle() -> None:
     """Close this event loop's sessions that have no request under way."""
     for pool in list(_pools.values()):
-        if not pool.requests and pool.loop is asyncio.get_running_loop():
+        if not (pool.requests or pool.closed) and pool.loop is asyncio.get_running_loop():
             await pool.lifetime.aclose()
 
 
 @atexit.register
 def _close_the_rest() -> None:
-    """Close the sessions of loops that were left, or closed, with no shutdown."""
+    """Close the sessions of loops that were left open."""
     for pool in list(_pools.values()):
-        if pool.loop.is_closed():
-            asyncio.run(pool.lifetime.aclose())
-        elif not pool.loop.is_running():
+        if not (pool.closed or pool.loop.is_running() or pool.loop.is_closed()):
             pool.loop.run_until_complete(pool.lifetime.aclose())
 
 

@@ -66,6 +66,7 @@ class Reader(ABC):
         self.wire = wire
         self.on_text = on_text
         self.begun = False  # the model has set to work, so a failure may still be billed
+        self.streamed = True
         self._open_half = ""  # of a character that a server has cut between two events
 
     @abstractmethod
@@ -117,10 +118,8 @@ class Reader(ABC):
 
         They are stored once, in the reply, since a guard may change them.
         """
-        is_repeat = repeat_detector()
-        parts = [
-            (p, own) for p, own in parts if not (isinstance(p, Call) and p.id and is_repeat(p))
-        ]
+        if self.streamed:
+            parts = list(_without_repeats(parts))
         _, text = self.split_thinking("".join(p for p, _ in parts if isinstance(p, str)))
         calls = tuple(part for part, _ in parts if isinstance(part, Call))
         layout = [
@@ -203,6 +202,7 @@ class Wire(ABC):
                 return reply
             raise
         if body is not None:
+            reader.streamed = False
             reader.body(body)
         if reply := reader.reply():
             return reply
@@ -309,7 +309,7 @@ def read_finish(reason: str) -> Finish:
 
 
 def repeat_detector() -> Callable[[Call], bool]:
-    """Make a test for a call that a server has sent before, with the same id and arguments."""
+    """Make a test for a call that a stream has sent before, with the same id and arguments."""
     seen = set()
 
     def is_repeat(call: Call) -> bool:
@@ -319,6 +319,13 @@ def repeat_detector() -> Callable[[Call], bool]:
         return repeated
 
     return is_repeat
+
+
+def _without_repeats(parts: list[Part]) -> Iterator[Part]:
+    is_repeat = repeat_detector()
+    for part, fields in parts:
+        if not (isinstance(part, Call) and part.id and is_repeat(part)):
+            yield part, fields
 
 
 def read_counts(values: Iterable[Any]) -> list[int] | None:

@@ -377,13 +377,13 @@ class _ChatReader(Reader):
         return Reply(text, tuple(calls), finish=self._finish, usage=usage, reasoning=reasoning)
 
     def _distinct_calls(self) -> tuple[list[Call], list[Any]]:
-        """Return each call once, however often it was sent, with the provider's extras for it."""
+        """Return each call once, however often it was streamed, with the provider's extras."""
         calls, extras = [], []
         is_repeat = repeat_detector()
         for position, partial in enumerate(self._calls):
             call = Call(partial.name, id=partial.id, unparsed=partial.arguments())
             identity = partial.id or f"#{position if partial.index is None else partial.index}"
-            if len(self._calls) == 1 or not is_repeat(call.replace(id=identity)):
+            if not (self.streamed and is_repeat(call.replace(id=identity))):
                 calls.append(call)
                 extras.append(partial.extra)
         return calls, extras

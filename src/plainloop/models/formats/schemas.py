@@ -66,10 +66,9 @@ class FittedTools:
         schema = _transform(schema, _simplify if self._provider.simple_schemas else _complete)
         if self._provider.plain_keys:
             schema = _transform(schema, self._alias_keys)
-        name = tool.name
-        if self._provider.plain_names and not name[:1].isalpha():
-            name = self._tool_aliases[name] = _alias("tool", name)
-        return tool.replace(name=name, schema=schema)
+        if self._provider.plain_names and not tool.name[:1].isalpha():
+            self._tool_aliases[tool.name] = _alias("tool", tool.name)
+        return tool.replace(name=self._tool_aliases.get(tool.name, tool.name), schema=schema)
 
     def _alias_keys(self, schema: Json) -> Json:
         if all(map(_PLAIN_KEY.fullmatch, schema.get("properties", ()))):
