@@ -20,7 +20,7 @@ from huggingface_hub import hf_hub_download
 from plainloop import Agent, Model, SetupError
 from plainloop.errors import ModelError
 from plainloop.messages import Call, Media, Message, Request, ToolSpec
-from plainloop.models.local import drafts
+from plainloop.models.local import drafts, turn
 from plainloop.models.local.convert import convert
 from plainloop.models.local.engine import Engine
 from plainloop.models.local.weights import checkpoint_files, locate
@@ -142,8 +142,8 @@ def test_the_answer_obeys_its_schema(tools):
 
 def test_calls_obey_their_schema_and_are_not_repeated(monkeypatch):
     # This model is never sure enough to call, so it is told to regardless.
-    monkeypatch.setattr(drafts, "worth_offering", lambda request, chance: request.tools)
-    monkeypatch.setattr(drafts, "MAX_DOUBT", 100)
+    monkeypatch.setattr(turn.PromptedTurn, "min_call_chance", -1)
+    monkeypatch.setattr(turn, "MAX_DOUBT", 100)
     fields = {"tools": (PAINT,), "parallel": False, "max_output": 48}
     [call] = ask("Paint it green.", **fields).calls
     assert (call.name, call.arguments["colour"] in ("red", "蓝")) == ("paint", True)
@@ -172,13 +172,13 @@ def test_a_draft_shows_guessed_numbers_but_may_compose_text():
     def draft(value, surprise):
         opening, closing = b'<tool_call>[{"name": "f", "arguments": {"a": ', b"}}]</tool_call>"
         tokens = [(opening + value[:1], 0), (value[1:], surprise), (closing, 0)]
-        return drafts.Draft([drafts.Token(*token) for token in tokens])
+        return drafts.Draft("", [drafts.Token(*token) for token in tokens])
 
-    assert draft(b"149", 2).guessed("Refund ORD-1490") == {149}
-    assert not draft(b"149", 2).guessed("It cost 149.00")
-    assert not draft(b"12", 0.1).guessed("A dozen")
-    assert draft(b'"Oslo"', 2).doubt(0.01) > drafts.MAX_DOUBT
-    assert draft(b'"Thank you for a fine dinner"', 2).doubt(0.01) < drafts.MAX_DOUBT
+    assert draft(b"149", 2).guessed_numbers("Refund ORD-1490") == {149}
+    assert not draft(b"149", 2).guessed_numbers("It cost 149.00")
+    assert not draft(b"12", 0.1).guessed_numbers("A dozen")
+    assert draft(b'"Oslo"', 2).mean_surprise() == 1
+    assert draft(b'"Thank you for a fine dinner"', 2).mean_surprise() == 0
 
 
 @pytest.mark.parametrize("special", ["<|im_end|>", "<filename>"])

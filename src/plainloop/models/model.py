@@ -91,6 +91,7 @@ class Model:
 
             self.embedded = LocalModel(
                 rest,
+                connect=Model,
                 context_window=context_window,
                 max_output=max_output,
                 tool_mode=tool_mode,

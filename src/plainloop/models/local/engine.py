@@ -42,12 +42,16 @@ class Engine:
         self.window: int = min(window, properties["default_generation_settings"]["n_ctx"])
         abilities = properties["chat_template_caps"]
         self.takes_tools: bool = abilities["supports_tools"] and abilities["supports_tool_calls"]
+        # The server does not name the architecture, but this model's template names the model.
+        self.is_smollm3 = self.takes_tools and "SmolLM" in properties["chat_template"]
 
     @property
     def alive(self) -> bool:
+        """Tell whether the child process still runs."""
         return self._child.poll() is None
 
     def _start(self, file: Path, window: int) -> str:
+        """Hand the child its settings, and return its address once it listens."""
         assert self._child.stdin and self._child.stdout
         # Not on the command line, which other users can read.
         self._child.stdin.write(json.dumps([str(file), window, self.key]).encode() + b"\n")
@@ -72,6 +76,7 @@ class Engine:
 
 
 def _serve() -> None:
+    """Run the server in the child process, until the parent ends."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to interpret
     file, window, key = json.loads(sys.stdin.readline())
     threading.Thread(target=_exit_with_parent).start()
@@ -83,7 +88,9 @@ def _serve() -> None:
         params.n_ctx = window
         params.n_batch = 256  # a cancelled request is noticed between batches
         params.cache_ram_mib = 1024  # for the prompts of other conversations
-        params.hostnames, params.api_keys, params.ui = ["127.0.0.1"], [key], False
+        params.hostnames = ["127.0.0.1"]
+        params.api_keys = [key]
+        params.ui = False
         if threads := os.environ.get("LLAMA_ARG_THREADS"):  # llama.cpp's own name for it
             params.cpuparams.n_threads = params.cpuparams_batch.n_threads = int(threads)
         params.verbosity = 1  # errors

@@ -1,153 +1,185 @@
-"""One turn of the embedded model, which in prompted mode is several requests on one prompt."""
+"""One turn of a small model, in several requests on one prompt.
 
-import json
+Left alone, a small model calls something whatever it is asked, makes up arguments, and calls
+again once it has the result. So it drafts its calls under a grammar, and only those that pass a
+few checks are made. If none is left, it answers in words.
+"""
+
 import math
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import ClassVar
 
-import msgspec
-from yarl import URL
-
-from plainloop._util.http import HttpClient
-from plainloop.messages import Call, Json, Reply, Request, ToolSpec, Usage, parsed
-from plainloop.models.formats.markup import CALL, lift_calls
+from plainloop.messages import Call, Json, Message, Reply, Request, ToolSpec, Usage
+from plainloop.models.formats.endpoint import Provider
+from plainloop.models.formats.markup import CALL
 from plainloop.models.formats.prompted import rewrite
-from plainloop.models.local import drafts
-from plainloop.models.local.engine import Engine
-from plainloop.models.model import Model
+from plainloop.models.formats.schemas import FittedTools
+from plainloop.models.local import drafts, grammars
+from plainloop.models.local.client import Client, Sample
+from plainloop.models.local.drafts import Draft
 from plainloop.protocols import OnText
 
-_LIKE_A_SPECIAL_TOKEN = re.compile(r"<[^<>\s\"\\]{1,60}>|\[/?[A-Z_]{2,60}\]")
-_NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}  # a grammar leaves no room
+NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}  # a grammar leaves no room
 # Greedy decoding can repeat a passage until the output limit. This makes a long repeat unlikely.
-_NO_CIRCLES = {"dry_multiplier": 0.8, "dry_allowed_length": 12, "dry_sequence_breakers": ["\0"]}
+_NO_REPEATS = {"dry_multiplier": 0.8, "dry_allowed_length": 12, "dry_sequence_breakers": ["\0"]}
+
+# docs/local-models.md says how these were chosen. For SmolLM2:
+MAX_DOUBT = 0.005
+USUAL_PROSE = 0.02
+# For SmolLM3:
+REVIEW_QUESTION = "Is that function meant for what I asked? Answer Yes or No."
+MIN_CONFIDENCE = 0.2  # the chance that it would call, times the chance that it then says yes
 
 
-class Turn:
-    def __init__(
-        self, engine: Engine, timeout: float, options: Json, on_text: OnText | None
-    ) -> None:
-        self._engine, self._timeout, self._options = engine, timeout, options
-        self._on_text = on_text
-        self._usage = Usage()  # of the requests so far; their one prompt counts once
+class Turn(ABC):
+    """The steps of a turn. A subclass says how tools are presented, and how a draft is judged."""
 
-    async def take(self, request: Request, *, prompted: bool) -> Reply:
-        request = await self._defused(request)
-        if not prompted:
-            return await self._chat(request, {})
-        if request.tools and not request.answer_only and (reply := await self._calls(request)):
-            return reply.replace(usage=self._usage)
-        return await self._answer(request)
+    call_format: ClassVar[grammars.CallFormat]
+    min_call_chance: ClassVar[float]  # below this it is not worth drafting
 
-    async def _calls(self, request: Request) -> Reply | None:
-        """None if the model should answer in words."""
-        chance, prose = await self._opening(request)
-        if not (tools := drafts.worth_offering(request, chance)):
+    def __init__(self, client: Client, request: Request, on_text: OnText | None) -> None:
+        self.client = client
+        self.request = request
+        self.on_text = on_text
+        self.prompt = self.present(request)
+        self.call_chance = 0.0  # that the reply would start with a call
+        self.prose_chance = 0.0  # and that it would start with a word
+        self.usage = Usage()  # of the requests so far; their one prompt counts once
+
+    @abstractmethod
+    def present(self, request: Request) -> Request:
+        """Return the request as the server gets it."""
+
+    @abstractmethod
+    async def fits(self, draft: Draft) -> bool:
+        """Judge whether the drafted calls suit what was asked."""
+
+    def needs_a_tool(self) -> bool:
+        """Tell whether to look for another tool when the model's call had to guess."""
+        return True
+
+    async def take(self) -> Reply:
+        """Return calls if the model has sound ones to make, and else its answer."""
+        may_call = self.request.tools and not self.request.answer_only
+        if may_call and (reply := await self._choose_calls()):
+            return reply.replace(usage=self.usage)
+        return await self._answer()
+
+    async def sample(self, prompt: Request, **options: object) -> Sample:
+        """Sample from the model, and count the tokens."""
+        sample = await self.client.sample(prompt, options | NO_THINKING)
+        read = self.usage.input_tokens or sample.usage.input_tokens
+        self.usage = Usage(read, self.usage.output_tokens + sample.usage.output_tokens)
+        return sample
+
+    @property
+    def room(self) -> int:
+        """Count the tokens that this turn may still write."""
+        return self.request.max_output - self.usage.output_tokens
+
+    async def _choose_calls(self) -> Reply | None:
+        opening = await self.sample(self.prompt, max_tokens=1, top_logprobs=20)
+        self.call_chance = opening.chance_of(CALL.startswith)
+        self.prose_chance = opening.chance_of(lambda text: text[0].isalpha())
+        tools = drafts.tools_to_offer(self.request, self.call_chance)
+        if not tools or self.call_chance <= self.min_call_chance:
             return None
-        reply, draft = await self._draft(request, tools)
-        doubtful = draft.doubt(prose) > drafts.MAX_DOUBT
-        if reply.finish == "length":
-            return None if doubtful else reply
-        new = drafts.unrepeated(reply.calls, request)
-        guessed = draft.guessed(_prompt(request))
-        sound = [call for call in new if not any(n in call.arguments.values() for n in guessed)]
-        if new and not sound and prose < drafts.USUAL_PROSE:
-            return await self._prerequisite(request, new[0])
-        return Reply(calls=tuple(sound)) if sound and not doubtful else None
 
-    async def _prerequisite(self, request: Request, call: Call) -> Reply | None:
-        """In place of a call that had to guess, one to a tool that its description refers to."""
-        advice = " ".join(tool.description for tool in request.tools if tool.name == call.name)
-        named = {word.rstrip(".") for word in re.findall(r"[\w.-]+", advice)} - {call.name}
+        draft = await self._draft(tools, parallel=self.request.parallel)
+        if draft.cut_off:
+            return Reply(calls=draft.calls, finish="length") if await self.fits(draft) else None
+        new = drafts.new_calls(draft.calls, self.request)
+        sound = self._without_guesses(new, draft)
+        if new and not sound and self.needs_a_tool():
+            return await self._call_prerequisite(new[0])
+        return Reply(calls=sound) if sound and await self.fits(draft) else None
+
+    async def _call_prerequisite(self, call: Call) -> Reply | None:
+        """In place of a call that had to guess, call a tool that its description names."""
+        tools = self.request.tools
+        advice = " ".join(tool.description for tool in tools if tool.name == call.name)
+        words = {word.rstrip(".") for word in re.findall(r"[\w.-]+", advice)} - {call.name}
         # A name that is a plain word, such as "delete", may be in the text by chance.
-        tools = [t for t in request.tools if (t.label or t.name) in named and not t.name.isalpha()]
-        if not tools:
+        named = [t for t in tools if (t.label or t.name) in words and not t.name.isalpha()]
+        if not named:
             return None
-        reply, draft = await self._draft(request.replace(parallel=False), tools)
-        guessed = draft.guessed(_prompt(request))
-        return reply if drafts.unrepeated(reply.calls, request) and not guessed else None
+        draft = await self._draft(named, parallel=False)
+        sound = self._without_guesses(drafts.new_calls(draft.calls, self.request), draft)
+        return Reply(calls=sound) if sound and not draft.cut_off else None
 
-    async def _opening(self, request: Request) -> tuple[float, float]:
-        """The chances that the reply would start with a call, and with a word."""
-        choice = await self._sample(request, {"max_tokens": 1, "top_logprobs": 20})
-        tokens = (choice.get("logprobs") or {}).get("content")
-        likely = tokens[0]["top_logprobs"] if tokens else []
-        chances = [(t["token"].strip(), math.exp(t["logprob"])) for t in likely]
-        call = sum(chance for text, chance in chances if text and CALL.startswith(text))
-        return call, sum(chance for text, chance in chances if text[:1].isalpha())
+    def _without_guesses(self, calls: Sequence[Call], draft: Draft) -> tuple[Call, ...]:
+        as_text = rewrite(self.request)
+        texts = [as_text.instructions, *(message.text for message in as_text.messages)]
+        guessed = draft.guessed_numbers("\n".join(texts))
+        return tuple(c for c in calls if not any(n in c.arguments.values() for n in guessed))
 
-    async def _draft(
-        self, request: Request, tools: Sequence[ToolSpec]
-    ) -> tuple[Reply, drafts.Draft]:
-        if (room := self._room(request) * 3 // 4) <= 0:  # the rest is for an answer in its place
-            return Reply(finish="length"), drafts.Draft([])
-        grammar = drafts.grammar(tools, parallel=request.parallel)
-        choice = await self._sample(request, {"max_tokens": room, "grammar": grammar})
-        finish: Any = "length" if choice["finish_reason"] == "length" else "stop"
-        reply = lift_calls(Reply(choice["message"]["content"] or "", finish=finish))
-        tokens = [
-            drafts.Token(bytes(token["bytes"]), -token["logprob"])
-            for token in (choice.get("logprobs") or {}).get("content", ())
-        ]
-        return reply.replace(calls=tuple(map(parsed, reply.calls))), drafts.Draft(tokens)
+    async def _draft(self, tools: Sequence[ToolSpec], *, parallel: bool) -> Draft:
+        room = self.room * 3 // 4  # the rest is for an answer in its place
+        if room <= 0:
+            return Draft("", [], cut_off=True)
+        grammar = grammars.calls(tools, self.call_format, parallel=parallel)
+        sample = await self.sample(self.prompt, max_tokens=room, grammar=grammar)
+        return Draft(sample.text, sample.tokens, cut_off=sample.cut_off)
 
-    async def _answer(self, request: Request) -> Reply:
-        if (room := self._room(request)) <= 0:
-            return Reply(finish="length", usage=self._usage)
-        limits: Json = {}
+    async def _answer(self) -> Reply:
+        if self.room <= 0:
+            return Reply(finish="length", usage=self.usage)
+        request = self.request
+        options: Json = {}
         if request.tools or request.output_schema:
-            limits = {"grammar": drafts.answer_grammar(request.output_schema), **_NO_THINKING}
+            options = {"grammar": grammars.answer(request.output_schema), **NO_THINKING}
         if request.tools and not request.output_schema:
-            limits |= {"stop": [CALL], **_NO_CIRCLES}
-        plain = rewrite(request).replace(max_output=room, output_schema=None)
-        reply = await self._chat(plain, limits)
-        drafted = self._usage.output_tokens
-        usage = reply.usage and reply.usage + Usage(output_tokens=drafted, reasoning_tokens=drafted)
-        return reply.replace(usage=usage)
-
-    def _room(self, request: Request) -> int:
-        return request.max_output - self._usage.output_tokens
-
-    async def _chat(self, request: Request, limits: Json) -> Reply:
-        model = Model(
-            "llamacpp:embedded",
-            base_url=self._engine.url,
-            api_key=self._engine.key,
-            timeout=self._timeout,
-            tool_mode="native",
-            **self._options | limits,
-        )
-        return await model.complete(request.replace(cache={}), self._on_text)
-
-    async def _sample(self, request: Request, limits: Json) -> Any:
-        """A choice with its tokens' probabilities, which a `Reply` has no place for."""
-        plain = rewrite(request)
-        messages = [{"role": "system", "content": plain.instructions}]
-        messages += [{"role": message.role, "content": message.text} for message in plain.messages]
-        body = {"messages": messages, "logprobs": True, "top_logprobs": 1, **_NO_THINKING}
-        response = await self._post("/v1/chat/completions", self._options | body | limits)
-        used = response["usage"]
-        written = self._usage.output_tokens + used["completion_tokens"]
-        self._usage = Usage(used["prompt_tokens"], written)
-        return response["choices"][0]
-
-    async def _defused(self, request: Request) -> Request:
-        """With a zero-width space in each special token, or a result could forge a user's turn."""
-        text = msgspec.json.encode(request.replace(cache={})).decode()
-        if not (suspects := set(_LIKE_A_SPECIAL_TOKEN.findall(text))):
-            return request
-        found = await self._post("/tokenize", {"content": "\n".join(suspects), "with_pieces": True})
-        for special in suspects & {str(token["piece"]) for token in found["tokens"]}:
-            text = text.replace(special, f"{special[0]}\u200b{special[1:]}")
-        return msgspec.json.decode(text, type=Request)
-
-    async def _post(self, path: str, body: Json) -> Any:
-        headers = {"Authorization": f"Bearer {self._engine.key}"}
-        address = HttpClient(URL(self._engine.url + path), headers, self._timeout)
-        return json.loads(await address.post(msgspec.json.encode(body), lambda event: None) or b"")
+            options |= {"stop": [CALL], **_NO_REPEATS}
+        prompt = self.prompt.replace(max_output=self.room, output_schema=None, answer_only=True)
+        reply = await self.client.chat(prompt, self.on_text, options)
+        drafted = self.usage.output_tokens
+        discarded = Usage(output_tokens=drafted, reasoning_tokens=drafted)
+        return reply.replace(usage=reply.usage and reply.usage + discarded)
 
 
-def _prompt(request: Request) -> str:
-    plain = rewrite(request)
-    return "\n".join([plain.instructions, *(message.text for message in plain.messages)])
+class PromptedTurn(Turn):
+    """For a model whose template takes no tools. Its certainty in a draft decides."""
+
+    call_format = grammars.ONE_LIST
+    min_call_chance = 0.02
+
+    def present(self, request: Request) -> Request:
+        return rewrite(request)
+
+    async def fits(self, draft: Draft) -> bool:
+        # Later in a conversation words are likely whatever is needed, hence the cap.
+        doubt = draft.mean_surprise() * math.sqrt(min(self.prose_chance, USUAL_PROSE))
+        return doubt <= MAX_DOUBT
+
+    def needs_a_tool(self) -> bool:
+        return self.prose_chance < USUAL_PROSE
+
+
+class TemplateTurn(Turn):
+    """For SmolLM3, on its own template. It is as sure of a wrong call, but can tell when asked."""
+
+    call_format = grammars.ONE_TAG_EACH
+    min_call_chance = MIN_CONFIDENCE
+
+    def present(self, request: Request) -> Request:
+        # What all agents share comes first, so that it stays in the prompt cache.
+        tools = sorted(drafts.usable_tools(request), key=lambda tool: not tool.builtin)
+        # The answer's request fits the schemas too, and must find the same prompt in the cache.
+        fitted = FittedTools(tuple(tools), Provider())
+        return request.replace(tools=tuple(fitted.specs))
+
+    async def fits(self, draft: Draft) -> bool:
+        messages = self.prompt.messages
+        if not draft.calls or self.room <= 0:
+            return True  # it was cut off, and the runtime will say so
+        builtins = {tool.name for tool in self.prompt.tools if tool.builtin}
+        if draft.calls[0].name in builtins and messages[-1].role == "tool":
+            return True  # giving up, or reading on, is never what the user asked for
+        review = [Message("assistant", draft.text), Message("user", REVIEW_QUESTION)]
+        prompt = self.prompt.replace(messages=[*messages, *review])
+        verdict = await self.sample(prompt, max_tokens=1, top_logprobs=20)
+        yes = verdict.chance_of(lambda text: text.lower() == "yes")
+        no = verdict.chance_of(lambda text: text.lower() == "no")
+        return self.call_chance * yes >= MIN_CONFIDENCE * (yes + no)

@@ -1,4 +1,4 @@
-"""From what follows "local:" to a GGUF file on disk, downloaded and converted at most once."""
+"""Find the GGUF file for what follows "local:". It is downloaded and converted at most once."""
 
 import re
 import sys
@@ -34,7 +34,7 @@ _SHARD = re.compile(r"-\d{5}-of-\d{5}")
 
 
 def locate(source: str) -> Path:
-    """The file for a path, `repo`, `repo:QUANT` or `repo/file.gguf`. This may take minutes."""
+    """Return the file for a path, `repo`, `repo:QUANT` or `repo/file.gguf`. It may take minutes."""
     try:
         file = Path(source).expanduser()
         if not file.is_file():
@@ -48,6 +48,7 @@ def locate(source: str) -> Path:
 
 
 def unusable(model: str, error: OSError) -> SetupError:
+    """Explain a disk error that keeps a model from being used."""
     return SetupError(
         f"The model {model} cannot be stored or read ({error.strerror or error}); free some "
         "disk space, check the permissions, or set HF_HOME to another folder."
@@ -60,13 +61,14 @@ def _fetch_once(source: str) -> Path:
             f"There is no model file at {source}; after local: name a GGUF file, or a Hugging "
             "Face repo as owner/name, owner/name:QUANT or owner/name/file.gguf."
         )
-    folder, name = hub.cached_assets_path("plainloop", "models", "gguf"), quote(source, safe="")
+    folder = hub.cached_assets_path("plainloop", "models", "gguf")
+    name = quote(source, safe="")
     # Written last, so it vouches for a whole model. With it no later start needs the network.
     receipt = folder / f"{name}.path"
-    if file := _recorded(receipt):
+    if file := _read_receipt(receipt):
         return file
     with FileLock(folder / f"{name}.lock"):
-        if file := _recorded(receipt):  # another process got there first
+        if file := _read_receipt(receipt):  # another process got there first
             return file
         if files := checkpoint_files(source):
             file = _convert(download(source, files).parent, folder / f"{name}.gguf")
@@ -76,7 +78,7 @@ def _fetch_once(source: str) -> Path:
         return file
 
 
-def _recorded(receipt: Path) -> Path | None:
+def _read_receipt(receipt: Path) -> Path | None:
     file = Path(receipt.read_text("utf-8", "replace")) if receipt.exists() else None
     return file if file and file.is_file() else None
 
@@ -124,7 +126,7 @@ def _download_gguf(repo: str, quant: str | None, path: str | None) -> Path:
 
 
 def download(repo: str, files: list[str]) -> Path:
-    """Get all the files, and return the first."""
+    """Download the files that the cache lacks, and return the path of the first."""
     cached = [hub.try_to_load_from_cache(repo, file) for file in files]
     if all(isinstance(path, str) for path in cached):
         return Path(str(cached[0]))
