@@ -1,4 +1,4 @@
-"""How often an agent runs exactly the calls that a BFCL case expects.
+"""Measure how often an agent runs exactly the calls that a BFCL case expects.
 
     python benchmarks/bfcl.py DATA_FOLDER --sample 120 --seed 1
 
@@ -20,18 +20,19 @@ from pathlib import Path
 from typing import Any
 
 from plainloop import Agent, TextDelta, Tool, tool
+from plainloop.evals.report import wilson
 from plainloop.events import Ended
 
 Case = dict[str, Any]
 
 
 def part_of(case: Case) -> str:
-    """Prompts and thresholds are chosen on the "tune" cases, and reported on the "test" ones."""
+    """Assign a case to "tune", on which prompts and limits are chosen, or to "test"."""
     return "test" if hashlib.sha256(f"split{case['id']}".encode()).digest()[0] % 2 else "tune"
 
 
 def sample(cases: list[Case], part: str, size: int, seed: int) -> list[Case]:
-    """Each category in its share of the whole set, also in any start of the list."""
+    """Draw cases so that each category has its share, also in any start of the list."""
     shares = Counter(case["category"] for case in cases)
     pool = [case for case in cases if part in ("all", part_of(case))]
     random.Random(seed).shuffle(pool)
@@ -45,6 +46,8 @@ def sample(cases: list[Case], part: str, size: int, seed: int) -> list[Case]:
 
 
 def calls_made(model: str, case: Case, steps: int) -> list[tuple[str, dict[str, Any]]]:
+    """Run a case, and list the calls that really ran."""
+
     def said_by(role: str) -> Iterator[str]:
         return (message["content"] for message in case["messages"] if message["role"] == role)
 
@@ -88,6 +91,8 @@ def main() -> None:
         print(f"{case['id']:<28}{time.perf_counter() - start:4.0f} s  {verdict}", flush=True)
     for name in sorted(total, key=lambda name: (name == "all", name)):
         print(f"{name:<20}{right[name]:>4} of {total[name]:<4}{right[name] / total[name]:>5.0%}")
+    low, high = wilson(right["all"], total["all"])
+    print(f"95% interval: {low:.0%} to {high:.0%}")
 
 
 if __name__ == "__main__":

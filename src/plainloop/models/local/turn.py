@@ -163,6 +163,12 @@ class TemplateTurn(Turn):
     call_format = grammars.ONE_TAG_EACH
     min_call_chance = MIN_CONFIDENCE
 
+    def __init__(self, client: Client, request: Request, on_text: OnText | None) -> None:
+        # Shown no tool but the one to give up, it makes others up in the middle of its answer.
+        if all(tool.builtin and tool.name == "escalate" for tool in drafts.usable_tools(request)):
+            request = request.replace(tools=())
+        super().__init__(client, request, on_text)
+
     def present(self, request: Request) -> Request:
         # What all agents share comes first, so that it stays in the prompt cache.
         tools = sorted(drafts.usable_tools(request), key=lambda tool: not tool.builtin)
