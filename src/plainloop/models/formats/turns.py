@@ -26,7 +26,8 @@ def without_media(
         if refused and message is messages[-1] and message.role == "user":
             raise ModelError(
                 f"{model} takes no {_kind(refused[0])} here: give it the text, or use a model "
-                "that does."
+                "that does.",
+                blames_prompt=False,  # leaving out anything else would not help
             )
         if refused:
             logging.getLogger("plainloop").warning(
