@@ -21,9 +21,12 @@ from typing import Any
 
 from plainloop import Agent, TextDelta, Tool, tool
 from plainloop.evals.report import wilson
-from plainloop.events import Ended
 
 Case = dict[str, Any]
+
+# A long answer takes longer than all the rest. By this many streamed pieces, about a token each,
+# it is seldom the announcement of a call, so the run is stopped.
+ANSWER_PIECES = 48
 
 
 def part_of(case: Case) -> str:
@@ -57,10 +60,13 @@ def calls_made(model: str, case: Case, steps: int) -> list[tuple[str, dict[str, 
     ]
     instructions = "\n\n".join(said_by("system"))
     with Agent(model, tools=tools, instructions=instructions, store=":memory:") as agent:
-        # An answer ends the run, and takes longer to write than all the rest: stop at its start.
         with closing(agent.stream("\n\n".join(said_by("user")), max_steps=steps)) as events:
-            last = next(event for event in events if isinstance(event, TextDelta | Ended))
-        result = agent.result(last.run_id)
+            written = 0
+            for event in events:
+                written = written + 1 if isinstance(event, TextDelta) else 0
+                if written == ANSWER_PIECES:
+                    break
+        result = agent.result(event.run_id)
     if result.reason in ("model_error", "time"):
         print(result.summary)
     return [(action.name, action.arguments) for action in result.actions]

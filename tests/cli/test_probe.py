@@ -178,6 +178,13 @@ def test_a_model_that_does_not_think_is_no_failure(probe):
     assert (status, list(checks_with("skipped", printed))) == (0, ["reasoning"])
 
 
+def test_a_code_may_be_spelt_out(probe):
+    def model(request):
+        return "It is 4-8-1-7." if "again" in goal_of(request) else capable(request)
+
+    assert probe(model, *PRICE)[0] == 0
+
+
 def test_thinking_that_fills_the_cap_is_named(probe):
     thinker = Say(finish="length", extra={"reasoning_content": "Hmm."})
     status, printed = probe(lambda request: thinker, *PRICE, "--json")

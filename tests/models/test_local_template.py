@@ -15,7 +15,7 @@ from provider import Raw
 from safetensors.numpy import save_file
 
 from plainloop import Model
-from plainloop.messages import Call, Message, Request, ToolSpec, as_openai
+from plainloop.messages import LEAKED, Call, Message, Request, ToolSpec, as_openai
 from plainloop.models.local import turn
 from plainloop.models.local.client import Client
 from plainloop.models.local.convert import convert
@@ -216,3 +216,10 @@ def test_a_repeat_gives_way_to_an_answer_on_the_same_prompt(take_turn, provider)
 def test_an_agent_without_tools_just_answers(take_turn, provider):
     assert take_turn("Hello.", tools=()).text == "Hello."
     assert provider.requests[0].keys().isdisjoint({"tools", "grammar"})
+
+
+def test_an_announced_call_neither_runs_nor_ends_the_run(take_turn, provider):
+    call = '<tool_call>\n{"name": "look_up", "arguments": {"order": "A-7"}}\n</tool_call>'
+    reply = take_turn(opening(0.1), f"Let me look:\n{call}")
+    assert "stop" not in provider.requests[-1]
+    assert reply.calls == (Call("look_up", unparsed=LEAKED),)

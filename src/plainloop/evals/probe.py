@@ -355,6 +355,7 @@ def _require_codes(trial: Trial, *cities: str, remedy: str = "") -> None:
     if not called.issuperset(cities):
         detail = "It answered without the calls that the question needs."
         raise Unfinished(Verdict("failed", detail, remedy or USE_PROMPTED))
-    if not all(CODES[city] in trial.result.answer for city in cities):
+    digits = "".join(filter(str.isdigit, trial.result.answer))  # it may write 4-8-1-7
+    if not all(CODES[city] in digits for city in cities):
         detail = "Its answer lacks what the tool returned."
         raise Unfinished(Verdict("failed", detail, remedy or CHECK_TEMPLATE))

@@ -38,6 +38,7 @@ class Turn(ABC):
 
     call_format: ClassVar[grammars.CallFormat]
     min_call_chance: ClassVar[float]  # below this it is not worth drafting
+    answer_options: ClassVar[Json]  # for an answer in words, where tools are on offer
 
     def __init__(self, client: Client, request: Request, on_text: OnText | None) -> None:
         self.client = client
@@ -131,7 +132,7 @@ class Turn(ABC):
         if request.tools or request.output_schema:
             options = {"grammar": grammars.answer(request.output_schema), **NO_THINKING}
         if request.tools and not request.output_schema:
-            options |= {"stop": [CALL], **_NO_REPEATS}
+            options |= self.answer_options
         prompt = self.prompt.replace(max_output=self.room, output_schema=None, answer_only=True)
         reply = await self.client.chat(prompt, self.on_text, options)
         drafted = self.usage.output_tokens
@@ -144,6 +145,7 @@ class PromptedTurn(Turn):
 
     call_format = grammars.ONE_LIST
     min_call_chance = 0.02
+    answer_options: ClassVar[Json] = {"stop": [CALL], **_NO_REPEATS}
 
     def present(self, request: Request) -> Request:
         return rewrite(request)
@@ -162,6 +164,9 @@ class TemplateTurn(Turn):
 
     call_format = grammars.ONE_TAG_EACH
     min_call_chance = MIN_CONFIDENCE
+    # It may announce a call and then write it. To stop there would make the announcement the
+    # answer. Left whole, that call does not run, and the model is asked to make it properly.
+    answer_options = _NO_REPEATS
 
     def __init__(self, client: Client, request: Request, on_text: OnText | None) -> None:
         # Shown no tool but the one to give up, it makes others up in the middle of its answer.
