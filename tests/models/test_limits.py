@@ -26,9 +26,9 @@ def info(name, **options):
         ("openai:gpt-4", {}, (8192, 4096, 4096)),
         ("openai:gpt-4", {"context_window": 5000}, (5000, 4096, 4096)),
         ("together:openai/gpt-oss-120b", {}, (131_072, 32_768, 32_768)),
-        ("mistral:codestral-2508", {}, (256_000, 8192, None)),
+        ("mistral:codestral-2508", {}, (256_000, 8192, 131_072)),
         ("xai:grok-4.3", {"max_output": 500}, (1_000_000, 500, 1_000_000)),
-        ("vllm:gpt-oss-120b", {}, (None, 8192, None)),
+        ("vllm:gpt-oss-120b", {}, (None, 8192, 131_072)),
     ],
 )
 def test_the_window_the_cap_and_the_output_limit(name, options, limits):

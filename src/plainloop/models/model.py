@@ -28,6 +28,7 @@ _Seconds = Annotated[float, msgspec.Meta(gt=0)]
 
 DEFAULT_CAP = 8192
 THINKING_CAP = 32_768
+ASSUMED_OUTPUT_LIMIT = 131_072  # if it is too high, a refusal corrects it
 # A request reserves its whole cap, so a dear model gets half, and more only when it needs it.
 DEAR_OUTPUT_RATE = 10
 
@@ -211,8 +212,9 @@ class Model:
         window = self._window or provider.context_window
         if not (window or self._rate):  # with a price given, the price table is not loaded
             window = prices.listed_window(endpoint)
-        # A cap that the user has set is never raised.
-        output_limit = self._max_output if provider.obeys_cap else None
+        output_limit = provider.output_limit
+        if provider.obeys_cap:  # a cap that the user has set is never raised
+            output_limit = self._max_output or output_limit or ASSUMED_OUTPUT_LIMIT
         in_text = self._tool_mode == "prompted"
         return ModelInfo(
             self.name,
@@ -223,7 +225,7 @@ class Model:
             prompted=in_text,
             overhead=prompted.overhead() if in_text else 0,
             assumed_rates=assumed_rates,
-            output_limit=output_limit or provider.output_limit,
+            output_limit=output_limit,
             obeys_cap=provider.obeys_cap,
         )
 
