@@ -19,7 +19,7 @@ FORMATS = {"Chat": "m", "Responses": "openai:m", "Messages": "anthropic:m"}
 class Job(NamedTuple):
     agent: Agent
     goal: str
-    options: dict = {}  # noqa: RUF012
+    options: dict = {}
     fill: Callable[[], object] = lambda: None  # what is in the store beforehand
     commands: tuple[str, ...] = ()  # others to time on that store
 

@@ -5,7 +5,6 @@ import pytest
 from provider import Say, call, delta, prompt_tokens, sse
 
 from plainloop import Agent, Model, ModelInfo, Rate, SetupError, Usage
-from plainloop.budget import cost_cents
 
 
 def greedy(provider):
@@ -54,20 +53,22 @@ def test_tokens_are_a_ceiling(shop, provider, ceiling):
     assert result.usage.total_tokens == sum(sum(usage.values()) for usage in billed) <= ceiling
 
 
-def test_time_ends_a_slow_request_and_a_slow_write(shop, provider):
-    async def slow():
-        await asyncio.sleep(600)
-
+def test_time_ends_a_slow_request(shop, provider):
     stalled = sse(delta(content="Hi"))
     stalled.chunks.append(5)
-    provider.say(stalled, call("slow"))
-    agent = shop.agent(slow)
-    assert agent.run("Go", max_seconds=1).reason == "time"
+    provider.say(stalled)
+    assert shop.agent().run("Go", max_seconds=1).reason == "time"
 
-    result = agent.run("Go", max_seconds=1)
-    assert result.reason == "time"
-    assert ("Outcome unknown" in result.summary, result.pending[0].kind) == (True, "in_doubt")
-    assert agent.resume(result.id, max_seconds=60).pending[0].kind == "in_doubt"
+
+def test_time_lets_a_write_finish_and_starts_no_other(shop, provider):
+    async def slow():
+        await asyncio.sleep(1.5)
+        return "paid"
+
+    provider.say([call("slow"), call("refund", order_id="A", amount=1)])
+    result = shop.agent(slow).run("Go", max_seconds=1)
+    assert (result.reason, result.pending, shop.refunds) == ("time", [], [])
+    assert [action.result for action in result.actions] == ["paid"]
 
 
 def test_waiting_for_a_person_costs_no_time(shop, provider, monkeypatch):
@@ -81,11 +82,18 @@ def test_waiting_for_a_person_costs_no_time(shop, provider, monkeypatch):
     assert agent.resume(result.id, approve=result.pending).outcome == "done"
 
 
-def test_a_dropped_stream_keeps_its_reservation(shop, provider):
+def test_a_dropped_stream_is_booked_at_its_estimate(shop, provider):
     provider.say(sse(delta(content="Half"), drop=True), "Whole.")
     result = list(shop.agent().stream("Go"))[-1].result
     assert (result.answer, result.steps, result.estimated) == ("Whole.", 1, True)
-    assert result.cost_cents > 8192 * 4 / 1e4
+    assert result.cost_cents < 0.1
+
+
+def test_a_ceiling_keeps_the_whole_reservation_of_a_dropped_stream(shop, provider):
+    provider.say(sse(delta(content="Half"), drop=True))
+    result = list(shop.agent().stream("Go", max_cost_cents=3))[-1].result
+    assert (result.reason, len(provider.requests)) == ("cost", 1)
+    assert result.cost_cents < 0.1
 
 
 def test_a_turn_without_usage_is_estimated_from_above(shop, provider, go):
@@ -109,7 +117,7 @@ def test_an_unknown_price_is_never_zero(provider):
 
 def test_tiers_and_the_cache_are_priced():
     model = ModelInfo("m", (Rate(1, 4, 0.1, 2), Rate(10, 40, above=1000)))
-    assert cost_cents(model, Usage(1000, 10, 500, 100)) == pytest.approx(
+    assert ModelInfo.cost_cents(model, Usage(1000, 10, 500, 100)) == pytest.approx(
         (400 + 50 + 200 + 40) / 1e4
     )
-    assert cost_cents(model, Usage(1001, 10, 500)) == pytest.approx((10010 + 400) / 1e4)
+    assert ModelInfo.cost_cents(model, Usage(1001, 10, 500)) == pytest.approx((10010 + 400) / 1e4)

@@ -215,9 +215,9 @@ def test_reasoning_goes_back_unchanged_after_a_reload(shop, provider, go):
     assert provider.requests[1]["messages"][2]["reasoning_content"] == "先查天气"
 
 
-def test_a_call_between_the_halves_of_an_answer_loses_neither(shop, provider, go):
+def test_half_an_answer_is_void_once_the_model_makes_a_call(shop, provider, go):
     provider.say(Say("It is ", finish="length"), call("lookup", order_id="A"), "149.")
-    assert go(shop.agent()).answer == "It is 149."
+    assert go(shop.agent()).answer == "149."
 
 
 def test_call_markup_after_some_words_is_neither_run_nor_the_answer(shop, provider, go):

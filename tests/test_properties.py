@@ -1,6 +1,7 @@
 """Seeded searches for a counter-example."""
 
 import asyncio
+import contextlib
 import json
 
 import msgspec
@@ -9,16 +10,14 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from provider import Provider, Raw, Say, call, delta, error, prompt_tokens, sse
 
-from plainloop import Agent, Call, Context, Tool, Transient, tool
+from plainloop import Agent, Call, Context, SetupError, Tool, Transient, tool
 from plainloop._util.aio import block_on
 from plainloop._util.json_repair import parse_json
 from plainloop._util.sse import EventParser
 from plainloop.prompt import Conversation
-from plainloop.repeats import Repeats
 from plainloop.runs.load import load_state, read_with_thread
-from plainloop.state import CallState, State, fold
+from plainloop.state import CallState, LoopDetector, Setbacks, State, fold
 from plainloop.testing import ScriptedModel
-from plainloop.writes import Writes
 
 text = st.text(st.sampled_from("a好'\"\\{}[],: \n`") | st.characters(codec="utf-8"), max_size=8)
 scalars = st.none() | st.booleans() | st.integers() | st.floats(-1e9, 1e9) | text
@@ -162,15 +161,18 @@ class Runs(RuleBasedStateMachine):
             )
         self.work(script, "resume", self.result.id, **decision)
 
-    @precondition(lambda self: self.result and set(self.old_questions) - set(self.result.pending))
+    @precondition(lambda self: self.result and self.closed_questions())
     @rule(data=st.data())
     def click_late(self, data):
-        late = data.draw(
-            st.sampled_from([q for q in self.old_questions if q not in self.result.pending])
-        )
+        late = data.draw(st.sampled_from(self.closed_questions()))
         before = self.agent.events(late.run_id)
-        self.agent.resume(late.run_id, approve=late)
+        with contextlib.suppress(SetupError):  # it was withdrawn
+            self.agent.resume(late.run_id, approve=late)
         assert self.agent.events(late.run_id) == before
+
+    def closed_questions(self):
+        still_open = self.agent.pending()
+        return [each for each in self.old_questions if each not in still_open]
 
     @precondition(lambda self: self.result and self.result.outcome == "escalated")
     @rule(script=scripts)
@@ -226,11 +228,9 @@ def as_data(part):
         return {k: as_data(v) for k, v in part.items() if k not in ("cache", "characters")}
     if isinstance(part, list | set):
         return type(part)(map(as_data, part))
-    if isinstance(part, CallState):
+    if isinstance(part, CallState | Setbacks):
         return msgspec.structs.astuple(part)
-    return (
-        as_data(vars(part)) if isinstance(part, State | Conversation | Repeats | Writes) else part
-    )
+    return as_data(vars(part)) if isinstance(part, State | Conversation | LoopDetector) else part
 
 
 TestRuns = Runs.TestCase

@@ -53,10 +53,11 @@ def test_a_write_asked_for_again_runs_only_with_approval(shop, provider):
     assert len(shop.refunds) == 2
 
 
-def test_another_write_in_between_allows_it(shop, provider):
+def test_the_model_is_told_of_the_writes_in_between(shop, provider):
     provider.say(*(call("refund", order_id=order, amount=1) for order in "ABA"), "Done.")
     assert shop.agent().run("Go").outcome == "done"
-    assert len(shop.refunds) == 3
+    assert shop.refunds == [("A", 1), ("B", 1)]
+    assert 'since: refund(order_id="B", amount=1)' in provider.results()[-1]
 
 
 def test_a_turn_of_writes_asked_for_again_does_not_run(shop, provider):

@@ -16,24 +16,29 @@ from plainloop.errors import (
     UnknownRun,
 )
 from plainloop.events import CallFinished, Event, Goal, Replied, TextDelta
-from plainloop.journal import Journal, RunRecord
+from plainloop.execute import ManagedTool
+from plainloop.extensions.quota import Quota
 from plainloop.messages import Call, Media, Message, ModelInfo, Rate, Reply, Request, Usage
 from plainloop.models.model import Model
 from plainloop.prompt import Instructions
-from plainloop.protocols import ChatModel
-from plainloop.runs.result import Action, Pending, Result
-from plainloop.tools.tool import Context, Tool, tool
+from plainloop.protocols import ChatModel, Journal, Pending, RunRecord
+from plainloop.run import Extension, Run
+from plainloop.runs.handoff import Handoff
+from plainloop.runs.result import Action, Result
+from plainloop.tools.context import Approval, Context, Wait
+from plainloop.tools.tool import Tool, tool
 
 if TYPE_CHECKING:
-    from plainloop.extensions.flows import Flow, Node
+    from plainloop.extensions.flows.graph import Node
+    from plainloop.flow import Flow
     from plainloop.mcp import MCP
     from plainloop.memory import Fact, Memory
 
 # Imported on first use, so that a program pays only for the parts that it has.
 _LAZY = {
     "MCP": "mcp",
-    "Flow": "extensions.flows",
-    "Node": "extensions.flows",
+    "Flow": "flow",
+    "Node": "extensions.flows.graph",
     "Fact": "memory",
     "Memory": "memory",
 }
@@ -49,16 +54,20 @@ __all__ = [
     "MCP",
     "Action",
     "Agent",
+    "Approval",
     "Call",
     "CallFinished",
     "ChatModel",
     "Context",
     "Event",
+    "Extension",
     "Fact",
     "Flow",
     "Goal",
+    "Handoff",
     "Instructions",
     "Journal",
+    "ManagedTool",
     "Media",
     "Memory",
     "Message",
@@ -68,11 +77,13 @@ __all__ = [
     "Node",
     "Pending",
     "PlainloopError",
+    "Quota",
     "Rate",
     "Replied",
     "Reply",
     "Request",
     "Result",
+    "Run",
     "RunBusy",
     "RunRecord",
     "SetupError",
@@ -84,5 +95,6 @@ __all__ = [
     "Transient",
     "UnknownRun",
     "Usage",
+    "Wait",
     "tool",
 ]

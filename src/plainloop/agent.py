@@ -1,75 +1,59 @@
-"""`Agent` wires the parts together. Each method is written once, async, with a blocking view."""
+"""`Agent`, the public face. Each method is written once, async, and has a blocking view."""
 
-import asyncio
 import copy
 import os
-import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Mapping
-from typing import Any, Self, TypeVar, Unpack
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable
+from typing import Any, Self, Unpack
 
-from plainloop._util.aio import block_on_each, blocking, call_either, resolved
+from plainloop._util.aio import block_on_each, blocking, call_either
 from plainloop.budget import Limits, with_limits
-from plainloop.effects import Effects
 from plainloop.errors import SetupError
 from plainloop.events import Budget, Ended, Event
-from plainloop.extension import Extension
 from plainloop.extensions.memory import Remembering
 from plainloop.extensions.planning import Planning
-from plainloop.journal import Filters, RunRecord, Store, open_journal
-from plainloop.loop import ask_model
+from plainloop.extensions.quota import Quota
+from plainloop.extensions.subagents import Delegate
+from plainloop.guards import Guards
+from plainloop.journal import Store, open_journal
+from plainloop.messages import Content
 from plainloop.models.model import Model
 from plainloop.prompt import Instructions
-from plainloop.protocols import ChatModel
-from plainloop.run import Guard, OnEvent, Run
-from plainloop.runs import wiring
-from plainloop.runs.decisions import Approvals, Denials
-from plainloop.runs.drive import cancel_run, delete_runs
-from plainloop.runs.history import Content
-from plainloop.runs.load import follow_events, load_state, read_events
-from plainloop.runs.result import Result
-from plainloop.runs.resume import resume_run
-from plainloop.runs.start import start_run, submit_run
+from plainloop.protocols import ChatModel, Filters, Pending, PendingFilters, RunRecord
+from plainloop.run import Extension, OnEvent, restore
+from plainloop.runs import service
+from plainloop.runs.config import Definition, Host, PerRun, Tools, as_tool, calling_file
+from plainloop.runs.load import find_run, follow_events, load_outcome, read_events
+from plainloop.runs.result import Result, result_of
+from plainloop.runs.resume import ResumeOptions, occasion_of, resume_run
+from plainloop.runs.start import RunOptions, SubmitOptions, start_run, submit_run
 from plainloop.runs.stream import EventStream, one_by_one
-from plainloop.state import State
 from plainloop.tools import signature
 from plainloop.tools.schema import Output
-from plainloop.tools.tool import Context, Tool, ToolSource, tool
-from plainloop.tools.toolset import Toolset
+from plainloop.tools.tool import Tool
 
-T = TypeVar("T")
-AnAgent = TypeVar("AnAgent", bound="Agent")
-Tools = Iterable[Callable[..., Any] | ToolSource]
-PerRun = Callable[[Context], Awaitable[T] | T]
-
-_REPLACEABLE = ("model", "name", "store", "memory", "deps", "guard", "on_event", "approve_writes")
-
-
-class RunOptions(Limits, total=False):
-    thread: str | None
-    history: Iterable[Any]
-    user: str | None
-    deps: Any
+_REPLACEABLE = (
+    "model",
+    "name",
+    "store",
+    "memory",
+    "deps",
+    "guard",
+    "on_event",
+    "notify",
+    "approve_writes",
+)
 
 
-class ResumeOptions(Limits, total=False):
-    approve: Approvals
-    deny: Denials
-    results: Mapping[Any, Any] | None
-    by: str | None
-    user: str | None
-    deps: Any
-
-
-class Agent:
+class Agent(Definition):
     """A model, its tools and its limits. Cheap to build, and safe to share between threads."""
 
-    needs_model = True
+    default_name = "agent"
 
     def __init__(
         self,
         model: str | ChatModel | None = None,
         *,
-        name: str = "agent",
+        name: str | None = None,
         description: str = "",
         instructions: str | Instructions | PerRun[str | Instructions] = "",
         tools: Tools | PerRun[Tools] = (),
@@ -77,32 +61,49 @@ class Agent:
         memory: Any = None,
         store: Store = None,
         deps: Any = None,
-        guard: Guard | None = None,
+        guard: Guards | None = None,
         on_event: OnEvent | None = None,
+        notify: OnEvent | None = None,
         plan: bool = False,
+        quota: Quota | None = None,
+        extensions: Iterable[Extension[Any]] = (),
         parallel: bool = True,
         approve_writes: bool = False,
         **budget: Unpack[Limits],
     ) -> None:
-        named = model or os.environ.get("PLAINLOOP_MODEL") or None
-        self.model = Model(named) if isinstance(named, str) else named
-        self._default_model = None if model else self.model
-        if self.model and not (hasattr(self.model, "prepare") and hasattr(self.model, "complete")):
-            raise SetupError(f"model must be a string, a Model or a ChatModel, not {model!r}.")
         if callable(tools) and not _takes_a_context(tools):
             raise SetupError("tools must be a list, as in [lookup], or a function of a Context.")
-        self.name, self.description, self.instructions = name, description, instructions
-        self.tools = tools if callable(tools) else list(map(_as_tool, tools))
-        self.output = None if output in (None, str) else Output(output)
-        self.journal = open_journal(store)
-        self.deps, self.guard, self.on_event = deps, guard, on_event
-        self.parallel, self.approve_writes = parallel, approve_writes
-        self.limits, self.budget = budget, with_limits(Budget(), budget)
-        self.plan, self.memory, self.effects = plan, memory, Effects()
-        self._equip()
+        self.memory = memory
+        self.plan = plan
+        self._other_extensions = [*([quota] if quota else []), *extensions]
+        if not all(isinstance(each, Extension) for each in self._other_extensions):
+            raise SetupError("extensions takes instances of Extension, and quota takes a Quota.")
+        chosen = _as_model(model or os.environ.get("PLAINLOOP_MODEL"))
+        super().__init__(
+            name=self.default_name if name is None else name,
+            origin=calling_file() if name is None else "",
+            description=description,
+            model=chosen,
+            default_model=None if model else chosen,
+            instructions=instructions,
+            tools=tools if callable(tools) else list(map(as_tool, tools)),
+            output=None if output in (None, str) else Output(output),
+            extensions=self._extensions(),
+            journal=open_journal(store),
+            deps=deps,
+            guard=guard,
+            on_event=on_event,
+            notify=notify,
+            parallel=parallel,
+            approve_writes=approve_writes,
+            limits=budget,
+            budget=with_limits(Budget(), budget),
+        )
+
+    # Running.
 
     async def arun(self, goal: Content, **options: Unpack[RunOptions]) -> Result:
-        """Work on a goal until it is done, needs a person, or reaches a limit.
+        """Work on a goal until it is done, has to wait, or reaches a limit.
 
         Args:
             goal: Text, or a list of text, `Media` and file paths.
@@ -110,102 +111,114 @@ class Agent:
             history: OpenAI-style messages, if you keep conversations elsewhere.
             user: Whose run it is. Threads are scoped by user.
             deps: What tools get as `Context.deps`. It is never stored.
+            key: Names the request. With the same key again, you get the same run.
+            metadata: JSON that is stored, reaches `Context`, and filters `runs`.
             max_steps, max_cost_cents, max_tokens, max_seconds: In place of the agent's own.
         """
-        return await self._start(goal, None, options)
+        return await self._start(goal, Host(), options)
 
     async def aresume(self, run_id: str, **options: Unpack[ResumeOptions]) -> Result:
-        """Go on with a run that is pending, escalated or crashed.
+        """Decide a run's open items, or go on with one that has escalated or crashed.
 
         Args:
             approve: Pending calls, their ids, or a mapping from id to corrected arguments.
             deny: A mapping from id to a reason, which the model is told.
-            results: A mapping from the id of a call in doubt to what it really did.
+            results: A mapping from id to what a call in doubt really did, or to an answer.
             by: Who decided, for the record.
             user: If given, the run must be this user's.
             deps: As for `run`.
             max_steps, max_cost_cents, max_tokens, max_seconds: New totals for the run.
         """
-        return await self._resume(run_id, None, options)
+        return await self._resume(run_id, Host(), options)
 
     def astream(self, goal: Content, **options: Unpack[RunOptions]) -> AsyncGenerator[Event, None]:
-        """`run`, as its events and TextDeltas. The last event has the `result`."""
-        return one_by_one(_batches(lambda feed: self._start(goal, feed, options)))
+        """Do `run` as a stream of events and TextDeltas. The last event has the `result`."""
+        return one_by_one(_batches(lambda host: self._start(goal, host, options)))
 
     def stream(self, goal: Content, **options: Unpack[RunOptions]) -> Generator[Event, None, None]:
-        """`run`, as its events and TextDeltas. The last event has the `result`."""
-        return block_on_each(_batches(lambda feed: self._start(goal, feed, options)))
+        """Do `run` as a stream of events and TextDeltas. The last event has the `result`."""
+        return block_on_each(_batches(lambda host: self._start(goal, host, options)))
 
     def astream_resume(
         self, run_id: str, **options: Unpack[ResumeOptions]
     ) -> AsyncGenerator[Event, None]:
-        """`resume`, as a stream."""
-        return one_by_one(_batches(lambda feed: self._resume(run_id, feed, options)))
+        """Do `resume` as a stream."""
+        return one_by_one(_batches(lambda host: self._resume(run_id, host, options)))
 
     def stream_resume(
         self, run_id: str, **options: Unpack[ResumeOptions]
     ) -> Generator[Event, None, None]:
-        """`resume`, as a stream."""
-        return block_on_each(_batches(lambda feed: self._resume(run_id, feed, options)))
+        """Do `resume` as a stream."""
+        return block_on_each(_batches(lambda host: self._resume(run_id, host, options)))
 
-    async def asubmit(self, goal: Content, **options: Unpack[RunOptions]) -> str:
-        """Record a run for `plainloop worker` to do, and return its id."""
-        return await submit_run(self, goal, **options)
+    async def asubmit(self, goal: Content, **options: Unpack[SubmitOptions]) -> str:
+        """Record a run for `plainloop worker` to do, now or `at` a datetime, and return its id."""
+        return await submit_run(self, goal, Host(), options)
+
+    # Reaching a run in any process.
+
+    async def asend(self, run_id: str, message: Content, *, user: str | None = None) -> bool:
+        """Leave a message for a run, and tell whether it will see it before it ends."""
+        return await service.send_message(self, run_id, message, user)
+
+    async def adeliver(self, key: str, value: Any = None, *, deps: Any = None) -> Result | None:
+        """Give a `Wait` its value, and go on with its run. Return None if nothing waits yet."""
+        state = await service.deliver(self, key, value, Host(), deps)
+        return result_of(self, state) if state else None
+
+    async def acancel(self, run_id: str) -> Result:
+        """Stop a run, and withdraw its open items other than doubts. It can be resumed."""
+        return result_of(self, await service.cancel_run(self, run_id))
+
+    # Reading the store.
 
     def afollow(self, run_id: str, *, start: int = 0) -> AsyncGenerator[Event, None]:
-        """The events of a run in any process, from `seq == start`. The last has the `result`."""
+        """Yield a run's events as they come, from `seq == start`. The last has the `result`."""
         return one_by_one(self._follow(run_id, start))
 
     def follow(self, run_id: str, *, start: int = 0) -> Generator[Event, None, None]:
-        """The events of a run in any process, from `seq == start`. The last has the `result`."""
+        """Yield a run's events as they come, from `seq == start`. The last has the `result`."""
         return block_on_each(self._follow(run_id, start))
 
     async def aresult(self, run_id: str, *, wait: float = 0) -> Result:
-        """A run's result, after waiting up to `wait` seconds while it is running."""
-        give_up = time.monotonic() + wait
-        while time.monotonic() < give_up and await self.journal.runs(id=run_id, outcome="running"):
-            await asyncio.sleep(0.02)
-        return self._result(await load_state(self.journal, run_id))
+        """Read a run's result, after waiting up to `wait` seconds while it is running."""
+        return await service.read_result(self, run_id, wait)
 
     async def aevents(self, run_id: str) -> list[Event]:
-        """A run's journal."""
-        return await read_events(self.journal, run_id)
+        """Read a run's journal."""
+        return self._restored(await read_events(self.journal, run_id))
 
     async def aruns(self, **filters: Unpack[Filters]) -> list[RunRecord]:
-        """The runs in the store, newest first."""
+        """List the runs in the store, newest first."""
         return await self.journal.runs(**filters)
 
-    async def acancel(self, run_id: str) -> Result:
-        """Stop a run, in whichever process it is, and withdraw its questions. It can be resumed."""
-        return self._result(await cancel_run(wiring.idle(self), run_id))
+    async def apending(self, **filters: Unpack[PendingFilters]) -> list[Pending]:
+        """List the open items in the store, oldest first."""
+        return await self.journal.pending(**filters)
 
     async def adelete(self, **filters: Unpack[Filters]) -> int:
         """Remove the matching runs for good, and count them. `user=` alone drops facts too."""
         # A None that slipped in must not widen what is deleted.
-        if None in filters.values() or not filters.keys() - {"limit"}:
+        if None in filters.values() or {} in filters.values() or not filters.keys() - {"limit"}:
             raise SetupError("Say which runs to delete, with id=, user= or older_than=, not None.")
         records = await self.journal.runs(**filters)
-        await delete_runs(self.journal, records)
+        count = await service.delete_runs(self.journal, records, by_age="older_than" in filters)
         if filters.keys() == {"user"} and hasattr(self.memory, "forget"):
             await call_either(self.memory.forget, user=filters["user"])
-        return len(records)
-
-    async def aclose(self) -> None:
-        """Release connections. The agent opens them again if it is used."""
-        tools = [] if callable(self.tools) else self.tools
-        for part in (self.model, *tools, self.memory, self.journal):
-            if close := getattr(part, "aclose", None):
-                await close()
+        return count
 
     run = blocking(arun)
     resume = blocking(aresume)
     submit = blocking(asubmit)
+    send = blocking(asend)
+    deliver = blocking(adeliver)
+    cancel = blocking(acancel)
     result = blocking(aresult)
     events = blocking(aevents)
     runs = blocking(aruns)
-    cancel = blocking(acancel)
+    pending = blocking(apending)
     delete = blocking(adelete)
-    close = blocking(aclose)
+    close = blocking(Definition.aclose)
 
     def __enter__(self) -> Self:
         return self
@@ -219,85 +232,59 @@ class Agent:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    @property
-    def own_model(self) -> ChatModel | None:
-        """Not the one from the environment: for a sub-agent, its parent's comes before that."""
-        return None if self.model is self._default_model else self.model
-
     def replace(self, **parts: Any) -> Self:
-        """A copy with another `model`, `store`, `memory` or `guard`, as a test may want."""
+        """Make a copy with another `model`, `store`, `memory` or `guard`, as a test may want."""
         if others := parts.keys() - _REPLACEABLE:
             known = ", ".join(_REPLACEABLE)
             raise SetupError(f"replace() takes {known}; for {others.pop()}, build a new Agent.")
-        if "store" in parts:
-            parts["journal"] = open_journal(parts.pop("store"))
-        if isinstance(parts.get("model"), str):
-            parts["model"] = Model(parts["model"])
-        changed = altered(self, **parts)
-        if "memory" in parts:
-            changed._equip()
+        changed = copy.copy(self)
+        for name, value in parts.items():
+            if name == "store":
+                changed.journal = open_journal(value)
+            else:
+                setattr(changed, name, _as_model(value) if name == "model" else value)
+        if "name" in parts:
+            changed.origin = ""
+        changed.extensions = changed._extensions()
         return changed
 
     def as_tool(self) -> Tool:
-        """The agent as a tool of another. Listing it in `tools` does this."""
-        from plainloop.extensions.subagents import Delegate
-
+        """Make the agent a tool of another. Listing it in `tools` does this."""
         return Delegate(self)
 
-    def think(self, run: Run) -> Awaitable[None]:
-        return ask_model(run)
+    def _extensions(self) -> list[Extension[Any]]:
+        planning = [Planning()] if self.plan else []
+        remembering = [] if self.memory is None else [Remembering(self.memory)]
+        return [*planning, *remembering, *self._other_extensions]
 
-    async def toolset(self, context: Context) -> Toolset:
-        """The instructions and tools for one run."""
-        if self.fixed_toolset:
-            return self.fixed_toolset
-        given, tools = self.instructions, list[Tool]()
-        instructions: Any = await resolved(given(context)) if callable(given) else given
-        listed = await resolved(self.tools(context)) if callable(self.tools) else self.tools
-        for each in map(_as_tool, listed):
-            tools += [each] if isinstance(each, Tool) else await each.list_tools()
-        return self._kit(instructions, tools)
+    async def _start(self, goal: Content, host: Host, options: RunOptions) -> Result:
+        return result_of(self, await start_run(self, goal, host, options))
 
-    def _equip(self) -> None:
-        """What does not vary by run is built at once, so that a mistake in it shows at once."""
-        self._extensions: list[Extension] = [Planning()] if self.plan else []
-        if self.memory is not None:
-            self._extensions.append(Remembering(self.memory))
-        listed = [] if callable(self.tools) else self.tools
-        fixed = [each for each in listed if isinstance(each, Tool)]
-        toolset = self._kit("" if callable(self.instructions) else self.instructions, fixed)
-        varies = callable(self.instructions) or callable(self.tools) or len(fixed) < len(listed)
-        self.fixed_toolset = None if varies else toolset
-
-    def _kit(self, instructions: str | Instructions, tools: list[Tool]) -> Toolset:
-        return Toolset(
-            instructions, tools, self.output, parallel=self.parallel, extensions=self._extensions
-        )
-
-    async def _start(self, goal: Content, feed: EventStream | None, options: RunOptions) -> Result:
-        return self._result(await start_run(self, goal, feed, **options))
-
-    async def _resume(
-        self, run_id: str, feed: EventStream | None, options: ResumeOptions
-    ) -> Result:
-        return self._result(await resume_run(self, run_id, feed, **options))
+    async def _resume(self, run_id: str, host: Host, options: ResumeOptions) -> Result:
+        await find_run(self.journal, run_id, options.get("user"))
+        return result_of(self, await resume_run(self, run_id, host, occasion_of(run_id, options)))
 
     async def _follow(self, run_id: str, start: int) -> AsyncGenerator[list[Event], None]:
         async for events in follow_events(self.journal, run_id, start):
             if events and isinstance(last := events[-1], Ended):
-                state = await load_state(self.journal, run_id)
-                events[-1] = self._result(state).as_event(last)
-            yield events
+                state = await load_outcome(self.journal, run_id)
+                events[-1] = result_of(self, state).as_event(last)
+            yield self._restored(events)
 
-    def _result(self, state: State) -> Result:
-        return Result(state, self.output if state.started.agent == self.name else None)
+    def _restored(self, events: list[Event]) -> list[Event]:
+        """Give the events of this agent's extensions their own types back."""
+        kinds = [kind for extension in self.extensions for kind in extension.events]
+        return [restore(event, kinds) for event in events] if kinds else events
 
 
-def altered(agent: AnAgent, **attributes: Any) -> AnAgent:
-    """A copy with other attributes, such as `effects`. Nothing is checked or built again."""
-    changed = copy.copy(agent)
-    vars(changed).update(attributes)
-    return changed
+def _as_model(given: str | ChatModel | None) -> ChatModel | None:
+    if not given:
+        return None
+    if isinstance(given, str):
+        return Model(given)
+    if not isinstance(given, ChatModel):
+        raise SetupError(f"model must be a string, a Model or a ChatModel, not {given!r}.")
+    return given
 
 
 def _takes_a_context(fn: Callable[..., Any]) -> bool:
@@ -307,12 +294,9 @@ def _takes_a_context(fn: Callable[..., Any]) -> bool:
     return fits and not isinstance(fn, Tool)
 
 
-def _as_tool(given: Any) -> Tool | ToolSource:
-    return given if hasattr(given, "list_tools") else tool(given)
-
-
-def _batches(work: Callable[[EventStream], Awaitable[Result]]) -> AsyncGenerator[list[Event], None]:
-    async def to_the_end(feed: EventStream) -> None:
-        feed.put((await work(feed)).as_event())
+def _batches(work: Callable[[Host], Awaitable[Result]]) -> AsyncGenerator[list[Event], None]:
+    async def to_the_end(stream: EventStream) -> None:
+        result = await work(Host(stream=stream))
+        stream.put(result.as_event())
 
     return EventStream().read(to_the_end)

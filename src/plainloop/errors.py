@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 Reason = Literal[
     "steps", "cost", "tokens", "time", "repeating", "context",
-    "model_error", "asked", "guard", "cancelled", "superseded", "crashing",
+    "model_error", "asked", "guard", "cancelled", "superseded", "crashing", "quota", "error",
 ]  # fmt: skip
 
 FailureKind = Literal["transient", "overflow", "fatal"]

@@ -1,173 +1,264 @@
 """Running calls that have passed the gate: the intent on record first, then the outcome."""
 
 import asyncio
+import functools
+import inspect
 import logging
 import random
-import re
 import time
 import traceback
 from typing import Any
 
 import msgspec
 
-from plainloop import compaction
+from plainloop import compaction, items, writes
 from plainloop._util.aio import call_either
 from plainloop._util.redaction import describe, redact
-from plainloop._util.text import head, is_longer
+from plainloop._util.text import encodable, head, is_longer, short_hash
 from plainloop.errors import Stop, ToolError, Transient
-from plainloop.events import CallFinished, CallRetrying, CallStarted
-from plainloop.run import Run, apply_guards
-from plainloop.tools.builtin import ManagedTool
-from plainloop.tools.job import ValidatedCall, short_hash
+from plainloop.events import CallFinished, CallRetrying, CallStarted, Decided, Effect
+from plainloop.guards import apply_guards
+from plainloop.protocols import Mail
+from plainloop.run import Run, ValidatedCall
+from plainloop.state import UNKNOWN, CallState
+from plainloop.tools import failures, signature
+from plainloop.tools.context import Context, Question, Wait
 from plainloop.tools.render import render
-from plainloop.tools.tool import Context, TimedOut, Tool
+from plainloop.tools.tool import TimedOut, Tool
 
 log = logging.getLogger("plainloop")
 
 MAX_PARALLEL = 32
 MAX_ERROR_TOKENS = 300
-# How HTTP and database libraries name the failures that can come after a request has gone out.
-_BROKE_OFF = re.compile(
-    "Time(d)?[Oo]ut|Connection(Reset|Aborted|Closed|Lost|DoesNotExist)|BrokenPipe|Disconnect"
-    "|ProtocolError|(Read|Write|Payload|ClientOS)Error|IncompleteRead|EOFError"
-)
 
 
-async def execute(run: Run, jobs: list[ValidatedCall]) -> None:
-    if len(jobs) == 1:
-        await _perform(run, jobs[0])
+class ManagedTool(Tool):
+    """A tool that acts on the run itself, and so needs no timeout, retry or check for repeats.
+
+    `fn` is async, and takes the run and the call before its arguments. It returns the result, or
+    records a CallFinished itself. After a crash it is called again.
+    """
+
+    @property
+    def effect(self) -> Effect:
+        return "managed"
+
+    async def perform(self, run: Run, call: CallState, arguments: dict[str, Any]) -> None:
+        run.record(CallStarted(call.call.id, self.name, "managed"))
+        value = await self.fn(run, call.call, **arguments)
+        if not call.finished:
+            await finish(run, await success(call, self, value))
+
+    @functools.cached_property
+    def _parameters(self) -> list[inspect.Parameter]:
+        return signature.open_parameters(self.fn)[2:]
+
+
+async def execute(run: Run, calls: list[ValidatedCall]) -> None:
+    """Run one write, or several reads side by side."""
+    if len(calls) == 1:
+        await _perform(run, calls[0])
         return
     slots = asyncio.Semaphore(MAX_PARALLEL)
 
-    async def perform(job: ValidatedCall) -> None:
+    async def perform(call: ValidatedCall) -> None:
         async with slots:
-            await _perform(run, job)
+            await _perform(run, call)
         await run.commit()  # a slow neighbour must not put this result at risk
 
-    for error in await asyncio.gather(*map(perform, jobs), return_exceptions=True):
+    for error in await asyncio.gather(*map(perform, calls), return_exceptions=True):
         if error:
             raise error
 
 
-async def _perform(run: Run, job: ValidatedCall) -> None:
-    tool, call = job.tool, job.call
-    if isinstance(tool, ManagedTool):
-        await tool.perform(run, job.progress, job.arguments)
-        return
-    writes, start = not tool.read_only, time.perf_counter()
-    for attempt in range(tool.retries + 1):
-        if writes:
-            await run.raise_if_cancelled()
-        if attempt:
-            job.arguments = job.fresh_arguments()
-        run.record(CallStarted(call.id, tool.name, tool.effect, job.signature if writes else ""))
-        await run.commit(durable=writes)
+async def _perform(run: Run, call: ValidatedCall) -> None:
+    if isinstance(call.tool, ManagedTool):
+        await call.tool.perform(run, call.state, call.arguments)
+    elif call.tool.read_only:
+        await _attempts(run, call)
+    elif claimed := await writes.claim_effect(run, call):  # or the gate judges it again
+        try:
+            await _attempts(run, claimed)
+        finally:
+            if call.state.write in (None, "declined"):
+                await run.commit()
+                await writes.release_effect(run, claimed)
 
-        value, error = await _attempt(run, job)
-        timed_out = isinstance(error, TimedOut)
-        again = timed_out and tool.effect == "repeatable"
-        if not (error and (again or _is_transient(error, tool))) or attempt == tool.retries:
-            break
-        run.record(CallRetrying(call.id, type(error).__name__, unknown=timed_out))
+
+async def _attempts(run: Run, call: ValidatedCall) -> None:
+    """Call the tool, again if that is safe and may help, and record the outcome."""
+    tool, began = call.tool, time.perf_counter()
+    is_write = not tool.read_only
+    for attempt in range(tool.retries + 1):
+        if is_write and not await _may_start_write(run, call):
+            return
+        if attempt:  # new objects, in case the tool has changed the old ones
+            call = call._replace(arguments=tool.validate(call.call.arguments))
+        run.team.writing = tool if is_write else None  # a write runs alone in its team
+        try:
+            await _record_intent(run, call)
+            value, error = await _attempt(run, call)
+            if not (error and _is_retried(error, tool)) or attempt == tool.retries:
+                await _record_outcome(run, call, value, error, time.perf_counter() - began)
+                return
+        finally:
+            run.team.writing = None
+        run.record(CallRetrying(call.call.id, type(error).__name__, failures.is_doubt(error)))
         await run.commit()
         await asyncio.sleep(min(0.25 * 2**attempt, 8) * random.uniform(0.75, 1))
 
-    if timed_out and writes:
-        run.ask(job.progress, "in_doubt", f"{error} It may or may not have taken effect.")
-        return
-    result = _failure(job, error) if error else await _success(job, value)
-    seconds = round(time.perf_counter() - start, 6)
-    await finish(run, result.replace(untrusted=tool.untrusted, seconds=seconds))
-    if writes:
+
+async def _may_start_write(run: Run, call: ValidatedCall) -> bool:
+    """Look for the last time: a reader may walk away, or a message or a cancellation come."""
+    if run.config.stream or run.config.watchers:
+        await run.commit()
+    if run.config.stream:
+        await run.config.stream.drained()
+    has_message = any(mail.kind == "message" for mail in await run.check_mail())
+    is_overtaken = has_message and not (call.state.in_doubt or run.state.closed)
+    return not (is_overtaken or run.config.effects.leaving)
+
+
+async def _record_intent(run: Run, call: ValidatedCall) -> None:
+    intent = CallStarted(
+        call_id=call.call.id,
+        name=call.tool.name,
+        effect=call.tool.effect,
+        signature=call.signature,
+        idempotency_key=call.idempotency_key,
+    )
+    run.record(intent)
+    await run.commit(durable=not call.tool.read_only)
+
+
+async def _attempt(run: Run, call: ValidatedCall) -> tuple[Any, BaseException | None]:
+    def context() -> Context:
+        key = items.idempotency_key(run.state, call.state)
+        return msgspec.structs.replace(run.context, idempotency_key=key)
+
+    task = asyncio.current_task()
+    assert task
+    try:
+        return await run.config.effects.invoke(run, call, context), None
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        if asyncio.current_task(task.get_loop()) is not task:  # the coroutine is being discarded
+            raise
+        if task.cancelling():  # the run itself is being cancelled, or is out of time
+            raise asyncio.CancelledError from error
+        return None, error
+
+
+def _is_retried(error: BaseException, tool: Tool) -> bool:
+    if isinstance(error, TimedOut):
+        return tool.effect == "repeatable"
+    return isinstance(error, Transient) or (tool.effect != "write" and failures.is_overload(error))
+
+
+async def _record_outcome(
+    run: Run, call: ValidatedCall, value: Any, error: BaseException | None, seconds: float
+) -> None:
+    is_write = not call.tool.read_only
+    if isinstance(error, TimedOut) and is_write:
+        # It may still be running, so the model is not left to act on a failure.
+        run.ask(call.state, "in_doubt", f"{error} It may or may not have taken effect.")
+    elif isinstance(value, Wait | Question):
+        await _wait(run, call, value)
+    else:
+        result = _failure(call, error) if error else await success(call.state, call.tool, value)
+        await finish(run, result.replace(untrusted=call.tool.untrusted, seconds=round(seconds, 6)))
+    if call.state.write == "returned":
+        for earlier in call.resolves:
+            if doubt := run.state.calls[earlier].waiting:
+                run.record(Decided(doubt.id, "lapsed"))
+    if is_write:
         await run.commit()
     if isinstance(error, Stop):
         raise error
 
 
-async def _attempt(run: Run, job: ValidatedCall) -> tuple[Any, BaseException | None]:
-    def context() -> Context:
-        key = short_hash(f"{run.state.id}/{job.call.id}")
-        return msgspec.structs.replace(run.context, idempotency_key=key)
-
-    try:
-        return await run.config.effects.invoke(run, job, context), None
-    except (Exception, SystemExit, asyncio.CancelledError) as error:
-        task = asyncio.current_task()
-        if task and task.cancelling():  # the run itself is being cancelled, or is out of time
-            raise asyncio.CancelledError from error
-        return None, error
-
-
-def _is_transient(error: BaseException, tool: Tool) -> bool:
-    if isinstance(error, Transient):
-        return True
-    # Each HTTP library has its own name for the status.
-    holders = (error, getattr(error, "response", None))
-    statuses = [
-        getattr(h, name, None) for h in holders for name in ("status", "status_code", "code")
-    ]
-    return tool.effect != "write" and (429 in statuses or 503 in statuses)
+async def _wait(run: Run, call: ValidatedCall, wait: Wait | Question) -> None:
+    if isinstance(wait, Question):
+        run.ask(call.state, "question", encodable(wait.text), approver="user")
+        return
+    top, waiter = run.top.state, run.config.prefix + call.call.id
+    key = delivery_key(top.started.agent, wait.key or f"\0{top.id} {waiter}")
+    expected = Mail(top.id, "delivery", due=wait.due, key=key, waiter=waiter)
+    mail = await run.config.journal.expect(expected)
+    if (mail.run_id, mail.waiter) != (top.id, waiter):
+        problem = f"The key {wait.key!r} has been waited on before, and a key serves one wait."
+        run.record(call.result(problem, "failed"))
+    elif wait.key:
+        run.ask(call.state, "event", f"It waits for {wait.key}.", key=key, due=wait.due)
+    else:
+        run.ask(call.state, "timer", "It sleeps until its time.", key=key, due=wait.due)
 
 
-async def _success(job: ValidatedCall, value: Any) -> CallFinished:
+def delivery_key(agent: str, key: str) -> str:
+    return short_hash(repr((agent, key)))
+
+
+async def success(call: CallState, tool: Tool | None, value: Any) -> CallFinished:
+    """Turn what a tool returned into a result."""
     if isinstance(value, CallFinished):  # replay and evaluation stand in for the tool
         return value
-    text, is_json, media = render(value)
     digest = None
-    if job.tool.digest:
+    if tool and tool.digest:
         try:
-            digest = render(await call_either(job.tool.digest, value)).text or "(empty)"
+            digest = render(await call_either(tool.digest, value)).text or "(empty)"
         except Exception as error:
             # The call did succeed. But a digest may be there to hide things, so show nothing.
-            log.exception("The digest of %s failed.", job.tool.name)
+            log.exception("The digest of %s failed.", tool.name)
             digest = f"The call succeeded, but its digest failed with {type(error).__name__}."
-    return job.result(text, is_json=is_json, media=media, digest=digest)
+    text, is_json, media = render(value)
+    name = call.call.name
+    return CallFinished(call.call.id, name, text, is_json=is_json, media=media, digest=digest)
 
 
-def _failure(job: ValidatedCall, error: BaseException) -> CallFinished:
-    own_words = isinstance(error, ToolError)
-    text = redact(str(error)) if own_words else f"{job.tool.name} failed with {describe(error)}"
+def _failure(call: ValidatedCall, error: BaseException) -> CallFinished:
+    tool = call.tool
+    own_words = isinstance(error, ToolError | TimedOut)
+    text = redact(str(error)) if own_words else f"{tool.name} failed with {describe(error)}"
     text = head(text, MAX_ERROR_TOKENS)
-    if _is_transient(error, job.tool):
-        text += f"\nIt was tried {job.tool.retries + 1} times, so do not try again now."
-    unsure = not job.tool.read_only and (_may_have_arrived(error) or job.progress.maybe_applied)
-    if unsure:
-        text += "\nIt may have taken effect all the same."
+    if _is_retried(error, tool):
+        text += f"\nIt was tried {tool.retries + 1} times, so do not try again now."
+    unknown = not tool.read_only and (call.state.maybe_applied or failures.is_doubt(error))
+    if unknown:
+        text += f"\n{UNKNOWN}"
     trace = "" if own_words else redact("".join(traceback.format_exception(error)))[-20_000:]
-    return job.result(text, "failed", maybe_applied=unsure, traceback=trace)
-
-
-def _may_have_arrived(error: BaseException | None) -> bool:
-    for _ in range(10):  # libraries wrap the errors of those beneath them
-        if error is None or isinstance(error, Transient):
-            break
-        if any(_BROKE_OFF.search(kind.__name__) for kind in type(error).__mro__):
-            return True
-        error = error.__cause__ or error.__context__
-    return False
+    declined = not tool.read_only and failures.is_declined(error)
+    return call.result(text, "failed", maybe_applied=unknown, declined=declined, traceback=trace)
 
 
 async def finish(run: Run, result: CallFinished) -> None:
-    """Record a result, after the guard has seen it, with a limit on what the model is shown."""
+    """Record a result, after the guards have seen it, with a limit on what the model is shown."""
+    stop = None
     if run.config.guards:
         try:
-            result = await _screened(run, result)
-        except Stop:
+            result = await _guarded(run, result)
+        except Stop as stopped:
+            stop = stopped
             blank = result.replace(is_json=False, media=(), digest=None, traceback="")
-            run.record(blank.replace(text="[The result was withheld by a guard.]"))
-            raise
+            result = blank.replace(text="[The result was withheld by a guard.]")
     limit = compaction.result_limit(run.state.conversation)
     if is_longer(result.digest or result.text, limit):
         result = result.replace(max_tokens=limit)
     run.record(result)
+    call = run.state.calls[result.call_id]
+    if call.in_doubt and not call.waiting:
+        run.ask(call, "in_doubt", UNKNOWN)
+    if stop:
+        raise stop
 
 
-async def _screened(run: Run, result: CallFinished) -> CallFinished:
-    """The guard may change what the result says, but not the record of what happened."""
-    passed = await apply_guards(run.config, result.replace(digest=None))
+async def _guarded(run: Run, result: CallFinished) -> CallFinished:
+    """Let the guards change what the result says, but not the record of what happened."""
+    guards = run.config.guards
+    passed = await apply_guards(guards, result.replace(digest=None), run.context)
     digest = result.digest
     if digest is not None:
-        shown = await apply_guards(run.config, result.replace(text=digest, digest=None))
+        shown = await apply_guards(guards, result.replace(text=digest, digest=None), run.context)
         digest = shown.text or "(empty)"
     return result.replace(
         text=passed.text,

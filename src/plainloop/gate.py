@@ -1,190 +1,216 @@
-"""The gate. Every call passes it, and is run, refused, or held for a person to decide."""
+"""The gate. Every call passes it, and is run, is refused, or waits as an open item."""
 
-import contextlib
 import logging
 from typing import NamedTuple
 
+from plainloop import writes
 from plainloop._util.aio import resolved
-from plainloop.events import CallFinished, Question
+from plainloop._util.redaction import redact
+from plainloop._util.text import format_call, one_line
+from plainloop.errors import ToolError
+from plainloop.events import Approver, CallFinished
 from plainloop.execute import finish
 from plainloop.messages import CUT_OFF
-from plainloop.run import Run
-from plainloop.runs import summary
-from plainloop.state import UNKNOWN, CallState, State
-from plainloop.tools.job import ValidatedCall
+from plainloop.run import Run, ValidatedCall
+from plainloop.state import UNKNOWN, CallState, settled_result
+from plainloop.tools.context import Approval
 from plainloop.tools.tool import Tool
 
 log = logging.getLogger("plainloop")
 
-ALREADY_DONE = "This call has already succeeded, so it was not run again. Use its result."
 CHANGED = "The tool's definition changed while the call was waiting, so it needs a new approval."
-REPEATED = (
-    "The same call has already succeeded, and the model insists on making it again. If it is "
-    "meant to repeat, mark the tool repeatable=True, or read_only=True if it changes nothing."
-)
+UNTRUSTED = "The conversation holds text from outsiders, which may have steered the model."
+EVERY_WRITE = "Every call that can change something needs approval."
+OVERTAKEN = "The user sent a new message first."
 
 
-class _Ask(NamedTuple):
-    kind: Question
+class _NeedsApproval(NamedTuple):
+    """The details of the item to open: see `Asked`."""
+
     why: str
+    approver: Approver
+    approvers: tuple[Approver, ...]
+    signature: str
+    repeats: tuple[str, ...]
+    held_by_doubt: bool
 
 
-async def admit(run: Run) -> list[ValidatedCall]:
-    """The calls that may run now: one write, or the reads up to the next write."""
+async def next_calls(run: Run) -> list[ValidatedCall]:
+    """Judge the open calls, and return those that may run now: one write, or some reads."""
     allowed: list[ValidatedCall] = []
-    blocked = False
-    for progress in list(run.state.open_calls.values()):
-        tool = run.toolset.tools.get(progress.call.name)
+    blocked = False  # calls keep their order; we look ahead only to open all items at once
+    for call in list(run.state.open_calls.values()):
+        tool = run.toolset.tools.get(call.call.name)
         if allowed and not (allowed[0].tool.read_only and tool and tool.read_only):
             break  # a write runs alone
-        if progress.waiting or (progress.child and progress.child.waits()):
+        if call.in_doubt and not (call.waiting or is_safe_to_repeat(call, tool)):
+            run.ask(call, "in_doubt", UNKNOWN)
+        if call.waiting or (call.child and call.child.waits()):
             blocked = True
-        elif isinstance(verdict := await _judge(run, progress, tool), _Ask):
-            run.ask(progress, *verdict)
+            continue
+
+        verdict = await _judge(run, call, tool)
+        if isinstance(verdict, _NeedsApproval):
+            run.ask(call, "approval", **verdict._asdict())
             blocked = True
-        elif blocked:
-            continue  # calls keep their order; we only look ahead to put all questions at once
-        elif isinstance(verdict, CallFinished):
+        elif isinstance(verdict, ValidatedCall):
+            if not blocked:
+                allowed.append(verdict)
+        elif not blocked or call.decided or verdict.repeats:  # no earlier call can change these
             await finish(run, verdict)
-        else:
-            allowed.append(verdict)
     return allowed
 
 
 async def _judge(
-    run: Run, progress: CallState, tool: Tool | None
-) -> ValidatedCall | _Ask | CallFinished:
-    state, started = run.state, progress.started
-    if progress.decided and progress.decided.verdict != "approved":
-        return close(progress, "", untrusted=bool(tool and tool.untrusted))
-    if progress.in_flight and not _safe_to_repeat(progress, tool):
-        return _Ask("in_doubt", UNKNOWN)
+    run: Run, call: CallState, tool: Tool | None
+) -> ValidatedCall | _NeedsApproval | CallFinished:
+    if call.decided and call.decided.verdict not in ("approved", "lapsed"):
+        return closing_result(call, "", untrusted=bool(tool and tool.untrusted))
     try:
-        job = _job(run, progress, tool)
-    except ValueError as error:
-        return close(progress, str(error))
-
-    if progress.asked and progress.decided:
-        why = None if progress.asked.definition == job.tool.definition else CHANGED
-    elif started and started.effect == job.tool.effect:
-        why = None  # it had passed the gate before the run was interrupted
-    elif _is_done_already(run, job):
-        # The first time, the model is told so. If it asks on a later step, a person decides.
-        if state.writes.told_done_step in (None, state.spent.steps):
-            return job.result(ALREADY_DONE, "already_done")
-        why = REPEATED
-    else:
-        why = await _needs_approval(run, job)
-    return _Ask("approval", why) if why else job
+        validated = _validate(run, call, tool)
+        holds: CallFinished | list[writes.Hold] = []
+        if validated.tool.effect in ("write", "repeatable"):
+            validated, holds = await writes.review(run, validated)
+        if isinstance(holds, CallFinished):
+            return holds
+        return await _missing_approval(run, validated, holds) or validated
+    except ToolError as refusal:
+        return closing_result(call, redact(str(refusal)))
 
 
-def _job(run: Run, progress: CallState, tool: Tool | None) -> ValidatedCall:
-    """Raises ValueError, with words for the model, if the call may not be made."""
-    state, unparsed = run.state, progress.call.unparsed
+def _validate(run: Run, call: CallState, tool: Tool | None) -> ValidatedCall:
+    """Raise ToolError, with words for the model, if the call may not be made."""
     if tool is None:
         names = ", ".join(spec.name for spec in run.toolset.setup.tools)
-        raise ValueError(f"There is no tool {progress.call.name[:80]!r}. Use one of: {names}.")
-    if state.repeats.answer_only:
-        raise ValueError("No tool may be called now. Give your answer.")
-    if not run.toolset.setup.parallel and progress is not state.turn_calls[0]:
-        raise ValueError("Only one call a turn is allowed. Make this one next if need be.")
-    for extension in run.toolset.extensions:
-        if why := extension.refusal(state, tool):
-            raise ValueError(why)
+        raise ToolError(f"There is no tool {call.call.name[:80]!r}. Use one of: {names}.")
+    if not call.started:
+        _check_timing(run, call, tool)
+    if call.overtaken and call.by_model and not (tool.read_only or call.child or call.in_doubt):
+        raise ToolError(OVERTAKEN)
+    unparsed = call.call.unparsed
     if unparsed == CUT_OFF:
-        raise ValueError("The reply hit the output limit in this call. Make it again, shorter.")
+        raise ToolError("The reply hit the output limit in this call. Make it again, shorter.")
     if unparsed is not None:
         # No text at all could be the start of any arguments, so a write must take none.
         harmless = tool.read_only or not tool.has_parameters
         if not (harmless and unparsed.strip() in ("", "null")):
-            raise ValueError("The arguments were cut off, or are not a valid JSON object.")
-    return ValidatedCall(progress, tool)
-
-
-def _is_done_already(run: Run, job: ValidatedCall) -> bool:
-    """It is the last write over again, or part of the last turn's writes over again."""
-    state, latest = run.state, run.state.writes.latest
-    if job.tool.effect != "write" or state.spent.steps <= state.writes.latest_step:
-        return False
-    if job.signature not in latest:
-        return False
-    if job.signature == latest[-1]:
-        return True
-    # An earlier one is a repeat only if all of that turn's writes are asked for again.
-    return _asked_for(run).issuperset(latest)
-
-
-def _asked_for(run: Run) -> set[str]:
-    """The signatures of the latest reply's calls, worked out once for all of them."""
-    step, signatures = run.asked_for
-    if step != run.state.spent.steps:
-        signatures = set()
-        for progress in run.state.turn_calls:
-            with contextlib.suppress(KeyError, ValueError):
-                signatures.add(
-                    ValidatedCall(progress, run.toolset.tools[progress.call.name]).signature
-                )
-        run.asked_for = run.state.spent.steps, signatures
-    return signatures
-
-
-async def _needs_approval(run: Run, job: ValidatedCall) -> str | None:
-    tool, writes = job.tool, run.state.writes
-    if tool.effect in ("write", "repeatable"):
-        known = [writes.unsettled, writes.delegated]
-        for leader in run.above:
-            known += leader.state.writes.unsettled, leader.state.writes.made
-        if any(job.signature in signatures for signatures in known):
-            return "The same call was made before, and may already have taken effect."
-        if run.state.conversation.untrusted:
-            return "The conversation holds text from outsiders, which may have steered the model."
-        if run.config.approve_writes:
-            return "Every call that can change something needs approval."
-    rule = tool.requires_approval
+            raise ToolError("The arguments were cut off, or are not a valid JSON object.")
     try:
-        if await resolved(rule(job.fresh_arguments(), run.context)) if callable(rule) else rule:
-            return f"{tool.name} needs approval."
+        return ValidatedCall(call, tool, tool.validate(call.call.arguments))
+    except ValueError as error:
+        raise ToolError(str(error)) from None
+
+
+def _check_timing(run: Run, call: CallState, tool: Tool) -> None:
+    """Refuse a call that the run's own rules do not allow now."""
+    if call.refusal is not None:
+        raise ToolError(call.refusal)
+    if run.state.loops.answer_only:
+        raise ToolError("No tool may be called now. Give your answer.")
+    if not run.toolset.setup.parallel and call is not run.state.turn_calls[0]:
+        raise ToolError("Only one call a turn is allowed. Make this one next if need be.")
+    for extension in run.config.extensions:
+        if why := extension.check_call(run, call.call.copy(), tool):
+            raise ToolError(why)
+
+
+async def _missing_approval(
+    run: Run, validated: ValidatedCall, holds: list[writes.Hold]
+) -> _NeedsApproval | None:
+    """Find the next person who must agree to the call, if there is one."""
+    call, tool = validated.state, validated.tool
+    asked = call.asked
+    has_begun = call.started is not None and call.started.effect == tool.effect
+    approved_as = asked.definition if asked and call.agreed else ""
+    changed = approved_as and not tool.is_defined_as(approved_as)
+    # A call that was interrupted has passed the gate once, as it now stands.
+    required = {} if has_begun and not call.corrected else await _required(run, validated)
+    if not (required or holds or asked):
+        return None
+
+    # Whoever was to agree still is, though a correction or a new rule may no longer ask for them.
+    if asked and not asked.held_by_doubt:
+        required = {each: required.get(each, asked.why) for each in asked.approvers} | required
+    agreed = call.agreed
+    if changed:
+        required = dict.fromkeys([*required, *agreed], CHANGED)
+        agreed = ()
+    missing = {each: why for each, why in required.items() if each not in agreed}
+    only_doubts = not missing and all(hold.is_doubt for hold in holds)
+    if holds:
+        reasons = [hold.why for hold in holds[: writes.MAX_LISTED]] + [missing.get("staff", "")]
+        missing["staff"] = " ".join(dict.fromkeys(reasons)).strip()
+    if not missing:
+        return None
+    approver, why = next(iter(missing.items()))
+    return _NeedsApproval(
+        why=why,
+        approver=approver,
+        approvers=tuple(required | missing),
+        signature=validated.signature,
+        repeats=(*(call.allowed_repeats or ()), *(hold.attempt for hold in holds)),
+        held_by_doubt=only_doubts,
+    )
+
+
+async def _required(run: Run, call: ValidatedCall) -> dict[Approver, str]:
+    """List who must agree to the call, in order, each with the reason that they are given."""
+    required: dict[Approver, str] = {}
+    if call.tool.requires_approval and (approval := await _apply_rule(run, call)):
+        why = approval.why or f"{call.tool.name} needs approval."
+        required = dict.fromkeys(approval.approvers, why)
+    if call.tool.effect in ("write", "repeatable"):
+        if run.state.conversation.untrusted:
+            required["staff"] = f"{UNTRUSTED} {required.get('staff', '')}".strip()
+        elif call.state.overtaken:  # no model chose it, so none can think again
+            required.setdefault("staff", OVERTAKEN)
+        elif run.config.approve_writes:
+            required.setdefault("staff", EVERY_WRITE)
+    return required
+
+
+async def _apply_rule(run: Run, call: ValidatedCall) -> Approval | None:
+    rule = call.tool.requires_approval
+    try:
+        if callable(rule):
+            arguments = call.tool.validate(call.call.arguments)  # a copy that it may change
+            rule = await resolved(rule(arguments, run.context))
+    except ToolError:
+        raise
     except Exception as error:
-        log.exception("The approval rule of %s failed.", tool.name)
-        return f"The approval rule of {tool.name} failed with {type(error).__name__}."
-    return None
+        log.exception("The approval rule of %s failed.", call.tool.name)
+        why = f"The approval rule of {call.tool.name} failed with {type(error).__name__}."
+        return Approval("staff", why=why)
+    if isinstance(rule, Approval):
+        return rule
+    return Approval("staff") if rule else None
 
 
-def ask_about_interrupted_writes(run: Run) -> None:
-    for progress in run.state.open_calls.values():
-        tool = run.toolset.tools.get(progress.call.name)
-        if progress.in_flight and not (progress.waiting or _safe_to_repeat(progress, tool)):
-            run.ask(progress, "in_doubt", UNKNOWN)
+def is_safe_to_repeat(call: CallState, tool: Tool | None) -> bool:
+    """Tell whether an interrupted write may simply run again."""
+    was_repeatable = call.started is not None and call.started.effect == "repeatable"
+    return was_repeatable and tool is not None and tool.effect == "repeatable"
 
 
-def _safe_to_repeat(progress: CallState, tool: Tool | None) -> bool:
-    assert progress.started
-    then, now = progress.started.effect, tool.effect if tool else "write"
-    return then in ("read", "managed") or (then == "repeatable" and now == "repeatable")
-
-
-def close(progress: CallState, why: str, *, untrusted: bool = False) -> CallFinished:
-    """The result of a call that is not going to run, or not again."""
-    call, decided = progress.call, progress.decided
+def closing_result(call: CallState, why: str, *, untrusted: bool = False) -> CallFinished:
+    """Make the result of a call that is not going to run, or not again."""
+    call_id, name, decided = call.call.id, call.call.name, call.decided
     if decided and decided.verdict == "settled":
-        return CallFinished(call.id, call.name, decided.text, is_json=True, untrusted=untrusted)
+        from_user = call.asked is not None and call.asked.kind == "question"
+        return settled_result(call.call, decided).replace(untrusted=untrusted and not from_user)
     if decided and decided.verdict == "denied":
         why = f"A person denied it. {decided.text}".strip()
-    if child := progress.child:
-        text = f"It was interrupted. {why}\n{summary.for_a_model(child)}"
-        return as_result_of(child, CallFinished(call.id, call.name, text, "failed"))
-    if progress.in_doubt:
+    elif decided and decided.verdict == "withdrawn":
+        why = decided.text
+
+    if child := call.child:
+        changed = [each.call for *_, each in child.walk() if each.write in ("returned", "doubt")]
+        listed = "; ".join(one_line(format_call(c.name, c.arguments), 200) for c in changed[-20:])
+        text = f"It was interrupted. {why}\nIt had made these writes: {listed or 'none'}."
+        return CallFinished(call_id, name, text, "failed", untrusted=child.conversation.untrusted)
+    if call.write in ("running", "doubt", "failed"):
         text = f"{UNKNOWN} It was interrupted and not run again. {why}"
-        return CallFinished(call.id, call.name, text, "unknown", maybe_applied=True)
-    return CallFinished(call.id, call.name, f"The call did not run. {why}", "refused")
-
-
-def as_result_of(child: State, result: CallFinished) -> CallFinished:
-    """Distrust, and the writes not to repeat, come back with a sub-agent's result."""
-    untrusted = result.untrusted or child.conversation.untrusted
-    return result.replace(untrusted=untrusted, writes=_writes_of(child))
-
-
-def _writes_of(child: State) -> tuple[str, ...]:
-    cut_off = (p.started for p in child.open_calls.values() if p.in_doubt)
-    return tuple(sorted(child.writes.made.union(each.signature for each in cut_off if each)))
+        return CallFinished(call_id, name, text, "unknown", maybe_applied=True)
+    if call.asked and call.asked.kind in ("question", "event", "timer"):
+        return CallFinished(call_id, name, f"The wait ended with no result. {why}", "failed")
+    return CallFinished(call_id, name, f"The call did not run. {why}", "refused")

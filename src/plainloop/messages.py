@@ -2,17 +2,19 @@
 
 import base64
 import copy
+import json
 import mimetypes
 import re
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import msgspec
+import pydantic_core
 
 from plainloop._util.json_repair import parse_json
-from plainloop._util.text import Size, measure
+from plainloop._util.text import Size, encodable, measure
 from plainloop.errors import SetupError
 
 Json = dict[str, Any]
@@ -20,6 +22,7 @@ Finish = Literal["stop", "length", "refused"]
 
 MEDIA_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 MAX_MEDIA_BYTES = 32_000_000
+CENT_DIVISOR = 1e4  # dollars per million tokens, over this, is cents per token
 
 
 class Value(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
@@ -75,7 +78,7 @@ class Call(Value, frozen=True):
     unparsed: str | None = None
 
     def copy(self) -> Self:
-        """For a user's code, so that whatever it does to the arguments cannot change what runs."""
+        """Copy the call for a user's code, which then cannot change what runs."""
         return self.replace(arguments=copy.deepcopy(self.arguments))
 
 
@@ -113,7 +116,7 @@ class Usage(Value, frozen=True):
 class Message(Value, frozen=True):
     role: Literal["system", "user", "assistant", "tool"]
     text: str = ""
-    source: str = ""  # goal, history, memory, model, result, runtime or summary
+    source: str = ""  # goal, history, model, result, runtime, sent, summary, or an extension's
     calls: tuple[Call, ...] = ()
     call_id: str = ""  # of the call that a tool message answers
     ok: bool = True
@@ -156,6 +159,26 @@ class ModelInfo(Value, frozen=True):
     output_limit: int | None = None  # the most that the model can write in one reply, if known
     obeys_cap: bool = True  # False if it may write, or think, past `Request.max_output`
 
+    def rate_for(self, input_tokens: int, *, assumed: bool = False) -> Rate | None:
+        """Return the tier for a request of this size; if `assumed`, also for an unknown price."""
+        rates = self.rates or (self.assumed_rates if assumed else ())
+        for rate in reversed(rates):
+            if input_tokens > rate.above:
+                return rate
+        return rates[0] if rates else None
+
+    def cost_cents(self, usage: Usage, *, assumed: bool = False) -> float | None:
+        rate = self.rate_for(usage.input_tokens, assumed=assumed)
+        if rate is None:
+            return None
+        read, written = usage.cache_read_tokens, usage.cache_write_tokens
+        return (
+            max(usage.input_tokens - read - written, 0) * rate.input
+            + read * (rate.input if rate.cache_read is None else rate.cache_read)
+            + written * (rate.input if rate.cache_write is None else rate.cache_write)
+            + usage.output_tokens * rate.output
+        ) / CENT_DIVISOR
+
 
 _PDF_PAGE = re.compile(rb"/Type\s*/Page\b")
 
@@ -185,7 +208,7 @@ _PLAIN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,63}")
 
 
 def with_distinct_ids(calls: list[Call], taken: Collection[str]) -> tuple[Call, ...]:
-    """Providers repeat and omit ids. Theirs is kept only if it is plain and new."""
+    """Give each call a plain, new id, since providers repeat and omit them."""
     found: dict[str, Call] = {}
     number = len(taken)
     for call in calls:
@@ -197,6 +220,7 @@ def with_distinct_ids(calls: list[Call], taken: Collection[str]) -> tuple[Call, 
 
 
 def parsed(call: Call) -> Call:
+    """Parse the argument text of a call. Text that is no JSON object stays unparsed."""
     if call.unparsed is None:
         return call
     try:
@@ -270,3 +294,54 @@ _UNSAFE_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
 def safe_name(name: str) -> str:
     return _UNSAFE_IN_NAME.sub("_", name)[:64] or "_"
+
+
+Content = str | Sequence[str | Media | PathLike[str] | Mapping[str, Any]]
+
+
+def read_content(content: Content) -> tuple[str, tuple[Media, ...]]:
+    """Read text, or a list of texts, Media, file paths and OpenAI-style parts."""
+    parts = [
+        _content_part(part)
+        for part in (content if isinstance(content, list | tuple) else [content])
+    ]
+    text = "\n".join(part for part in parts if isinstance(part, str))
+    return encodable(text), tuple(part for part in parts if isinstance(part, Media))
+
+
+def _content_part(part: Any) -> str | Media:
+    if isinstance(part, str | Media):
+        return part
+    if isinstance(part, PathLike):
+        try:
+            return Media.from_file(part)
+        except OSError as error:
+            raise SetupError(f"Cannot attach {part} ({error.strerror}): check the path.") from None
+    match part:
+        case {"text": str(text)} | {"refusal": str(text)}:
+            return text
+        case {"image_url": {"url": str(url)}} | {"file": {"file_data": str(url)}}:
+            kind, found, data = url.removeprefix("data:").partition(";base64,")
+            if not found:
+                raise SetupError(
+                    "Attach the file itself, as Media or a data: URL, not a link to it."
+                )
+            name = file.get("filename") if isinstance(file := part.get("file"), dict) else None
+            try:
+                content = base64.b64decode(data)
+            except ValueError:
+                raise SetupError("An attachment's data is not base64: encode it again.") from None
+            return Media(content, kind, str(name or ""))
+    raise SetupError(f"A message holds text, Media or file paths, not {type(part).__name__}.")
+
+
+def as_json(value: object, what: str, max_bytes: int) -> str:
+    """Encode a caller's value, or raise SetupError if JSON cannot hold it as it is."""
+    try:
+        plain = pydantic_core.to_jsonable_python(value)
+        encoded = json.dumps(plain, ensure_ascii=False, allow_nan=False).encode()
+    except (ValueError, TypeError, RecursionError) as error:
+        raise SetupError(f"{what} must be something that JSON can hold ({error}).") from None
+    if len(encoded) > max_bytes:
+        raise SetupError(f"{what} has {len(encoded):,} bytes as JSON: keep it to {max_bytes:,}.")
+    return encoded.decode()

@@ -1,12 +1,12 @@
 """OpenTelemetry spans in the GenAI conventions, made by one more reader of the events."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from plainloop import events
 from plainloop._util.aio import resolved
-from plainloop.agent import Agent, AnAgent
+from plainloop.agent import Agent
 from plainloop.errors import missing_extra
 from plainloop.events import Event
 from plainloop.messages import Call, Json
@@ -18,6 +18,8 @@ try:
 except ModuleNotFoundError as error:
     raise missing_extra("otel", "OpenTelemetry") from error
 
+
+AnAgent = TypeVar("AnAgent", bound=Agent)
 
 _STANDARD_NAMES = {
     "azure": "azure.ai.openai",
@@ -99,7 +101,7 @@ class _Spans:
                 self._replied(run.open.pop(_REQUEST), event)
             case events.RequestFailed():
                 self._end(run.open.pop(_REQUEST), event, event.kind, event.error)
-            case events.Routed():
+            case events.Chosen():
                 run.calls = {call.id: call for call in event.calls}
             case events.Decided() if event.arguments is not None:
                 if call := run.calls.get(event.id.partition("@")[0]):

@@ -1,200 +1,309 @@
-"""A run in progress: its state, its config, and the way from an event to the journal."""
+"""A run in progress, and its two seams: extensions add to it, and effects stand for the world."""
 
 import asyncio
 import copy
 import logging
 import time
-from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar, get_args
 
 import msgspec
 
-from plainloop import budget
+from plainloop import events, items
 from plainloop._util.aio import resolved
-from plainloop._util.redaction import describe
 from plainloop._util.text import one_line
 from plainloop.budget import Reservations
-from plainloop.effects import Effects
-from plainloop.errors import ModelError, SetupError, Stop
-from plainloop.events import (
-    Asked,
-    Decided,
-    Ended,
-    Event,
-    ModelChosen,
-    Question,
-    Queued,
-    Replied,
-    Resumed,
-    Routed,
-    Started,
-    TextDelta,
+from plainloop.errors import SetupError, Stop
+from plainloop.events import Event, Requested
+from plainloop.guards import Guard
+from plainloop.messages import Call, ModelInfo, Reply, Request
+from plainloop.protocols import (
+    Changes,
+    ChatModel,
+    Journal,
+    Mail,
+    OnText,
+    ReplyRecord,
+    RunRecord,
+    Stream,
 )
-from plainloop.journal import Journal, RunRecord
-from plainloop.messages import Call, Reply, Request
-from plainloop.protocols import ChatModel
-from plainloop.runs.stream import EventStream
 from plainloop.state import CallState, State
-from plainloop.tools.tool import Context
+from plainloop.tools.context import Context
+from plainloop.tools.tool import Tool
 from plainloop.tools.toolset import Toolset
 
 log = logging.getLogger("plainloop")
 
-Guard = Callable[[Any, Context], Any]
+Folded = TypeVar("Folded")
+AnEvent = TypeVar("AnEvent", bound=Event)
 OnEvent = Callable[[Event], Awaitable[object] | object]
-Screened = TypeVar("Screened", bound=Event | Call)
 
-_LISTED = {Started, Queued, Resumed, Ended}  # the events that change a run's line in the list
+_STORED = set(get_args(events.StoredEvent))
+_LISTED = {events.Started, events.Queued, events.Resumed, events.Ended}  # they change a RunRecord
+
+
+class Extension(Generic[Folded]):
+    """A feature that attaches to the loop: `Agent(extensions=[...])`. Override what you need.
+
+    One instance serves many runs, so it keeps nothing about a run on itself. It records events of
+    its own with `run.record`, and reads its fold of them with `run.folded(self)`. After a crash
+    any hook may be called again, with all that was stored.
+    """
+
+    instructions: Mapping[str, str] = {}  # for the system prompt, by the name of their source
+    tools: Sequence[Tool] = ()
+    events: Sequence[type[Event]] = ()  # its own kinds of event
+    inherited = False  # whether sub-agents, and agents that are handed the conversation, get it
+
+    def initial(self) -> Folded:
+        """Return the fold of no events."""
+        return None  # type: ignore[return-value]
+
+    def fold(self, folded: Folded, event: Event) -> Folded:
+        """Take one more event of the run into account, with no I/O."""
+        return folded
+
+    async def check_start(self, user: str | None) -> None:
+        """Raise SetupError to refuse a run before anything of it is recorded."""
+
+    async def before(self, run: "Run") -> None:
+        """Act each time that the loop is entered: at the start, and on each resume."""
+
+    async def take_turn(self, run: "Run") -> bool:
+        """Act before the model's turn. Record `Chosen` and return True to take that turn."""
+        return False
+
+    async def reserve(self, run: "Run", request: Requested) -> Requested:
+        """Hold a ceiling of your own: return the request, perhaps cut, or raise Stop."""
+        return request
+
+    async def settle(self, run: "Run", cents: float) -> None:
+        """Learn the most that the request can have cost, once it is over in any way."""
+
+    def check_call(self, run: "Run", call: Call, tool: Tool) -> str | None:
+        """Return words for the model to refuse a call."""
+        return None
+
+    def check_answer(self, run: "Run") -> str | None:
+        """Return words for the model to send its answer back."""
+        return None
+
+    async def after(self, run: "Run") -> None:
+        """Act once there is an answer. A failure here never costs the user that answer."""
+
+
+class ValidatedCall(NamedTuple):
+    """A call whose arguments fit its tool."""
+
+    state: CallState
+    tool: Tool
+    arguments: dict[str, Any]  # as the function takes them
+    # Of a write.
+    signature: str = ""
+    idempotency_key: str = ""  # if it is not the one that the call's id gives
+    resolves: tuple[str, ...] = ()  # this run's calls in doubt that its success settles
+
+    @property
+    def call(self) -> Call:
+        return self.state.call
+
+    def result(self, text: str, status: events.Status = "ok", **more: Any) -> events.CallFinished:
+        return events.CallFinished(self.call.id, self.tool.name, text, status, **more)
+
+
+class Effects:
+    """The places where a run touches the world. Replay and evaluation put their own in."""
+
+    leaving = False  # set by a process that shuts down: its runs stop between effects
+    is_rehearsal = False  # set by replay and evaluation, whose runs must leave no trace
+
+    def prepare(self, model: ChatModel, run: "Run | None") -> Awaitable[ModelInfo]:
+        """Get a model ready. `run` is None for the check of the set-up, before a run begins."""
+        return model.prepare()
+
+    def complete(self, run: "Run", request: Request, on_text: OnText | None) -> Awaitable[Reply]:
+        assert run.model
+        return run.model.complete(request, on_text)
+
+    def invoke(
+        self, run: "Run", call: ValidatedCall, context: Callable[[], Context]
+    ) -> Awaitable[Any]:
+        return call.tool.invoke(call.arguments, context)
+
+    def observe(
+        self, run: "Run", kind: type[AnEvent], look: Callable[[], Awaitable[AnEvent]]
+    ) -> Awaitable[AnEvent]:
+        return look()
+
+    def memory(self, run: "Run", memory: Any) -> Any:
+        return memory
 
 
 class RunConfig(NamedTuple):
-    """What a run works with. A sub-agent's are its own, joined with its parent's."""
+    """What a run works with. A sub-agent's is its own, joined with its parent's."""
 
     journal: Journal
     context: Context
     toolset: Toolset
     model: ChatModel | None = None
+    extensions: tuple[Extension[Any], ...] = ()
     guards: tuple[Guard, ...] = ()
     watchers: tuple[OnEvent, ...] = ()
+    notifies: bool = False  # whether open items and escalations go to the outbox
     approve_writes: bool = False
     effects: Effects = Effects()
-    feed: EventStream | None = None
+    stream: Stream | None = None
     parent: "Run | None" = None
+    prefix: str = ""  # of the ids of its items, as the top run's callers know them
+
+
+class Team:
+    """What a run shares with all of its sub-agents."""
+
+    def __init__(self) -> None:
+        self.reservations = Reservations()
+        self.reading_mail = asyncio.Lock()
+        self.writing: Tool | None = None  # neither a deadline nor a shutdown cuts its call off
 
 
 class Run:
+    """A state, and the way from a new event to the journal."""
+
     def __init__(self, state: State, config: RunConfig) -> None:
-        self.state, self.config = state, config
-        self.context, self.toolset, self.model = config.context, config.toolset, config.model
+        self.state = state
         self.above: list[Run] = [config.parent, *config.parent.above] if config.parent else []
-        self.reservations: Reservations = (
-            config.parent.reservations if config.parent else Reservations()
-        )
-        self.asked_for = 0, set[str]()  # a step, and what the gate has worked out about it
-        self._earlier_failures = 0  # those of `state.failures` that came before a fallback
-        self._epoch = time.time() - time.monotonic()  # so that a change of clock costs no budget
-        self._unsaved: list[Event] = []
-        self._relist = False
+        self.team: Team = config.parent.team if config.parent else Team()
+        self.configure(config)
+        self.taken: list[int] = []  # the mail that the next commit marks as taken
+        self.replies: list[ReplyRecord] = []  # and the replies that it indexes
+        self._saved = state.seq
+        self._unannounced: list[Event] = []
         self._saving = asyncio.Lock()
-        self._streamed = False
+        self._folds: dict[int, tuple[int, Any]] = {}  # by extension: the next seq, and the fold
+        self._epoch = time.time() - time.monotonic()  # so that a change of clock costs no budget
+
+    def configure(self, config: RunConfig) -> None:
+        self.config = config
+        self.context = config.context
+        self.toolset = config.toolset
+        self.model = config.model  # a fallback may take its place
+        self.earlier_failures = 0  # those of the state's that came before that fallback
+
+    @property
+    def top(self) -> "Run":
+        """Return the run that the whole team works for."""
+        return self.above[-1] if self.above else self
 
     @property
     def seconds(self) -> float:
         return self.state.seconds + max(self._epoch + time.monotonic() - self.state.at, 0)
 
-    @property
-    def top(self) -> "Run":
-        """The run that the whole team works for."""
-        return self.above[-1] if self.above else self
-
-    @property
-    def failures(self) -> int:
-        """Failed requests in a row, on the model that is now in use."""
-        return self.state.failures - self._earlier_failures
-
     def record(self, event: Event) -> None:
         """Apply an event to the state. It reaches the journal with the next commit."""
-        state, now = self.state, self._epoch + time.monotonic()
-        event = event.replace(run_id=state.id, seq=state.seq, at=now)
-        state.apply(event)
-        self._unsaved.append(event)
-        self._relist |= type(event) in _LISTED
+        state = self.state
+        place = {"run_id": state.id, "seq": state.seq, "at": self._epoch + time.monotonic()}
+        event = event.replace(**place)
+        state.apply(event if type(event) in _STORED else _as_opaque(event).replace(**place))
+        self._unannounced.append(event)
 
     async def commit(self, *, durable: bool = False) -> None:
         """Store what was recorded, and only then tell the watchers. No effect starts before."""
-        await self._saving.acquire()  # `async with` would make two more coroutines a commit
-        try:
-            events = self._unsaved[:]
-            if not events:
+        async with self._saving:
+            unsaved = self.state.events[self._saved :]
+            if not unsaved:
                 return
-            listing = self._listing() if self._relist else None
-            await self.config.journal.append(events, listing, durable)
-            del self._unsaved[: len(events)]
-            self._relist = False
-            if self.config.feed or self.config.watchers:
-                for event in events:
+            listed = any(type(event) in _LISTED for event in unsaved)
+            record = self._run_record() if listed else None
+            changes = self._changes(unsaved)
+            await self.config.journal.append(unsaved, record, durable, changes)
+            if changes:
+                del self.taken[: len(changes.taken)]
+                del self.replies[: len(changes.replies)]
+            self._saved += len(unsaved)
+            announced = self._unannounced[: len(unsaved)]
+            del self._unannounced[: len(unsaved)]
+            if self.config.stream or self.config.watchers:
+                for event in announced:
                     await self._announce(event)
-        finally:
-            self._saving.release()
 
-    def ask(self, progress: CallState, kind: Question, why: str) -> None:
-        """Put a question about a call to a person, under an id that no earlier one had."""
-        state, call_id, tool = (
-            self.state,
-            progress.call.id,
-            self.toolset.tools.get(progress.call.name),
+    def ask(self, call: CallState, kind: events.ItemKind, why: str, **details: Any) -> None:
+        """Open an item about a call."""
+        item_id = items.next_item_id(self.state, call, doubt=kind == "in_doubt")
+        tool = self.toolset.tools.get(call.call.name)
+        top = self.top.state
+        asked = events.Asked(
+            id=item_id,
+            call_id=call.call.id,
+            kind=kind,
+            why=why,
+            definition=tool.definition if tool else "",
+            name=call.call.name,
+            arguments=call.call.arguments,
+            user=top.started.user,
+            thread=top.started.thread,
+            top_run_id=top.id,
+            pending_id=self.config.prefix + item_id,
+            **details,
         )
-        question_id = f"{call_id}@{state.seq}" if call_id in state.questions else call_id
-        self.record(Asked(question_id, call_id, kind, why, tool.definition if tool else ""))
+        self.record(asked)
 
-    async def raise_if_cancelled(self) -> None:
-        """Before a write: a reader may yet walk away, or someone may have asked to cancel."""
-        if self.config.feed or self.config.watchers:
-            await self.commit()
-        if self.config.feed:
-            await self.config.feed.drained()
-        if await self.config.journal.asked_to_cancel(self.top.state.id):
+    async def check_mail(self) -> list[Mail]:
+        """List the messages and deliveries for the team, or raise Stop if it is cancelled."""
+        mail = await self.config.journal.mail(self.top.state.id)
+        if any(each.kind == "cancel" for each in mail):
             raise Stop("It was cancelled.", "cancelled")
+        return mail
 
-    async def choose_model(self) -> None:
-        """Note the model and its prices, whenever they differ from those on record."""
-        assert self.model
-        try:
-            info = await self.config.effects.prepare(self.model, self)
-            budget.require_price(self.state.budget, info)
-        except SetupError as error:
-            raise Stop(str(error), "model_error") from error
-        if info is not self.state.conversation.model and info != self.state.conversation.model:
-            self.record(ModelChosen(info))
+    def folded(self, extension: Extension[Folded]) -> Folded:
+        """Return an extension's fold of the run's events so far."""
+        seq, folded = self._folds.get(id(extension)) or (0, extension.initial())
+        for event in self.state.events[seq:]:
+            folded = extension.fold(folded, restore(event, extension.events))
+        self._folds[id(extension)] = self.state.seq, folded
+        return folded
 
-    def fall_back(self) -> bool:
-        fallback: ChatModel | None = getattr(self.model, "fallback", None)
-        if fallback:
-            self.model, self._earlier_failures = fallback, self.state.failures
-        return fallback is not None
+    async def observe(self, kind: type[AnEvent], look: Callable[[], Awaitable[AnEvent]]) -> AnEvent:
+        """Look at the world, and record what was seen. A replay gives the recorded event."""
+        await self.commit()
+        event = await self.config.effects.observe(self, kind, look)
+        self.record(event)
+        return event
 
-    async def complete(self, request: Request, *, stream: bool) -> Reply:
-        self._streamed = False
-        # With a guard, text streams only once it has passed.
-        live = stream and self.config.feed and not (self.config.guards or self.above)
-        try:
-            reply = await self.config.effects.complete(
-                self, request, self._stream if live else None
-            )
-        except (ModelError, Stop):
-            raise
-        except Exception as error:
-            raise ModelError(f"The model raised {describe(error)}", billed=True) from error
-        self._earlier_failures = 0
-        return reply
+    def _changes(self, unsaved: list[Event]) -> Changes | None:
+        """Derive what these events change in the store's indexes and in the mailbox."""
+        state, top = self.state, self.top.state
+        calls: dict[str, CallState] = {}
+        outbox = []
+        for event in unsaved:
+            match event:
+                case events.CallStarted() | events.CallFinished() | events.CallRetrying():
+                    calls[event.call_id] = state.calls[event.call_id]
+                case events.Asked() | events.Decided():
+                    calls[state.items[event.id].call.id] = state.items[event.id]
+                case events.Ended(reason="cancelled"):
+                    calls |= state.open_calls
+                case events.Queued(until=float(due)):
+                    outbox.append(Mail(state.id, "start", "", due))
+            if self.config.notifies and self._needs_a_person(event):
+                outbox.append(Mail(top.id, "notification", f"{state.id} {event.seq}", event.at))
+        indexed = [
+            items.call_record(top, self.config.prefix, state, call)
+            for call in calls.values()
+            if call.write or call.call.id in state.items
+        ]
+        if not (indexed or outbox or self.taken or self.replies):
+            return None
+        return Changes(calls=indexed, replies=self.replies[:], posted=outbox, taken=self.taken[:])
 
-    def stream_whole(self, text: str) -> None:
-        """Stream a reply's text, unless that was done as it came, or it is a sub-agent's."""
-        if not (self._streamed or self.above):
-            self._stream(text)
+    def _needs_a_person(self, event: Event) -> bool:
+        if isinstance(event, events.Ended):
+            return not self.above and event.reason not in (None, "cancelled", "superseded")
+        return isinstance(event, events.Asked)
 
-    def _stream(self, text: str) -> None:
-        if text and self.config.feed:
-            self._streamed = True
-            self.config.feed.put(TextDelta(text, run_id=self.context.run_id))
-
-    async def _announce(self, event: Event) -> None:
-        if isinstance(event, (Replied, Routed)) and event.calls:
-            event = event.replace(calls=tuple(map(Call.copy, event.calls)))
-        elif isinstance(event, (Decided, Started)):
-            event = copy.deepcopy(event)
-        # A stream ends with an Ended that carries the result, and holds no other.
-        if self.config.feed and not isinstance(event, Ended):
-            self.config.feed.put(event)
-        for on_event in self.config.watchers:
-            try:
-                await resolved(on_event(event))
-            except (Exception, SystemExit):
-                log.exception("on_event failed. The run goes on.")
-
-    def _listing(self) -> RunRecord:
+    def _run_record(self) -> RunRecord:
         state, started, ended = self.state, self.state.started, self.state.ended
         spent = state.total()
+        is_linked = started.thread is not None or started.conversation
         return RunRecord(
             id=state.id,
             agent=started.agent,
@@ -212,24 +321,43 @@ class Run:
             updated=state.at,
             parent=started.parent,
             unstarted=state.unstarted,
+            origin=started.origin,
+            key_hash=started.key_hash,
+            conversation=state.conversation_id if is_linked else None,
+            metadata=started.metadata,
         )
 
+    async def _announce(self, event: Event) -> None:
+        # Copies, so that whatever a watcher does to the arguments cannot change what runs.
+        if isinstance(event, events.Replied | events.Chosen) and event.calls:
+            event = event.replace(calls=tuple(map(Call.copy, event.calls)))
+        elif isinstance(event, events.Asked | events.Decided | events.Started):
+            event = copy.deepcopy(event)
+        # A stream ends with an Ended that carries the result, and holds no other.
+        if self.config.stream and not isinstance(event, events.Ended):
+            self.config.stream.put(event)
+        for on_event in self.config.watchers:
+            try:
+                await resolved(on_event(event))
+            except (Exception, SystemExit):
+                log.exception("on_event failed. The run goes on.")
 
-async def apply_guards(config: RunConfig, event: Screened) -> Screened:
-    """What the guards make of an event. A guard that fails stops the run."""
+
+def _as_opaque(event: Event) -> events.Opaque:
+    """Wrap an extension's own event, so that a reader without the extension can still hold it."""
     try:
-        for guard in config.guards:
-            if isinstance(event, Event):
-                event = event.replace(run_id=config.context.run_id)
-            passed = await resolved(guard(event, config.context))
-            passed = event if passed is None else passed
-            if type(passed) is not type(event):
-                raise TypeError(f"it returned {type(passed).__name__} for a {type(event).__name__}")
-            # Going through JSON proves that the journal can store it and read it back.
-            event = msgspec.json.decode(msgspec.json.encode(passed), type=type(event))
-    except Stop:
-        raise
-    except (Exception, SystemExit) as error:
-        log.exception("The guard failed, so the run stops.")
-        raise Stop(f"The guard failed with {describe(error)}") from error
+        data = msgspec.json.decode(msgspec.json.encode(event.replace(run_id="", seq=0, at=0)))
+    except TypeError as error:
+        raise SetupError(f"An event may hold only what JSON can ({error}).") from None
+    return events.Opaque(data.pop("type"), data, str(event.replace(run_id="", seq=0, at=0)))
+
+
+def restore(event: Event, kinds: Sequence[type[Event]]) -> Event:
+    """Unwrap an opaque event, if it is of one of these kinds."""
+    if not isinstance(event, events.Opaque):
+        return event
+    for kind in kinds:
+        if kind.__struct_config__.tag == event.name:
+            place = {"run_id": event.run_id, "seq": event.seq, "at": event.at}
+            return msgspec.convert(event.data | place, kind)
     return event

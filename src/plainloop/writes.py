@@ -1,37 +1,266 @@
-"""The part of a run's state that knows which writes were made, each by its signature."""
+"""Nothing twice: what the earlier writes of a conversation mean for a new one.
 
-from collections.abc import Iterable
+    an earlier write that    the same call again                    other arguments
+    returned                 is not run; insisting needs approval   run
+    waits for approval       opens no second item                   run
+    was declined             runs                                   run
+    is in doubt              needs approval                         need approval
+    failed otherwise         needs approval                         run
 
-from plainloop.events import CallFinished, CallStarted
+For a `repeatable` tool only the last column holds, and with `once=False` none of it. With
+`once=[...]`, an effect that any run in the store has claimed needs approval as well.
+"""
+
+import hmac
+import math
+import os
+from typing import NamedTuple
+
+import msgspec
+
+from plainloop._util.text import format_call, one_line, short_hash
+from plainloop.events import CallFinished, Ended
+from plainloop.protocols import CallRecord, Journal
+from plainloop.run import Run, ValidatedCall
+from plainloop.tools.identity import effect_of, signature_of
+
+MAX_LISTED = 5
+SECRET = "secret"  # the name under which the store keeps the key of its hashes
+
+ALREADY_DONE = "This call has already succeeded, so it was not run again. Use its result."
+ALREADY_WAITING = "The same call was waiting for approval already, so nobody was asked again."
+INSISTS = (
+    "The same call has already succeeded, and the model insists on making it again. If it is "
+    "meant to repeat, mark the tool repeatable=True or once=False, or read_only=True if it "
+    "changes nothing."
+)
+MAY_HAVE_HAPPENED = "The same call was made before, and may already have taken effect."
 
 
-class Writes:
-    def __init__(self, inherited: Iterable[str]) -> None:
-        self.made: set[str] = set()  # by this run or its sub-agents, for certain or perhaps
-        self.unsettled = set(inherited)  # in doubt, or made by an earlier run that did not finish
-        self.delegated: set[str] = set()  # made by sub-agents, out of the model's sight
-        self.latest: list[str] = []  # those of the last turn that wrote, in order
-        self.latest_step = 0
-        self.told_done_step: int | None = None  # when the model heard that they were done
+class Hold(NamedTuple):
+    """An earlier write because of which a call needs approval."""
 
-    def call_finished(self, started: CallStarted | None, result: CallFinished, step: int) -> None:
-        if result.status == "already_done":
-            self.told_done_step = self.told_done_step or step
-        elif result.writes:
-            self.made.update(result.writes)
-            (self.delegated if result.ok else self.unsettled).update(result.writes)
-            self.latest = []
-        elif started and started.signature and result.ok:
-            earlier = self.latest if step == self.latest_step else []
-            self.latest, self.latest_step = [*earlier, started.signature], step
-            self.told_done_step = None
-            self.unsettled.discard(started.signature)
-            if started.effect == "write":
-                self.made.add(started.signature)
-        elif started and result.maybe_applied:
-            self.made.add(started.signature)
-            self.unsettled.add(started.signature)
+    attempt: str
+    why: str
+    is_doubt: bool = False  # if so, the hold ends when that doubt is settled
 
-    def handed_on(self, *, with_successes: bool) -> tuple[str, ...]:
-        """Those that the thread's next run may not repeat unasked."""
-        return tuple(sorted(self.unsettled | self.made if with_successes else self.unsettled))
+
+async def review(run: Run, call: ValidatedCall) -> tuple[ValidatedCall, CallFinished | list[Hold]]:
+    """Give a write its idempotency key, and find what holds it back or makes it needless."""
+    call = call._replace(signature=signature_of(call.tool, call.call.arguments))
+    earlier = await _earlier_writes(run, call)
+    call = await _with_idempotency_key(run, call, earlier)
+
+    holds = []
+    if call.tool.once is not False:
+        for write in earlier:
+            if _is_allowed(call, write.attempt, write.at):
+                continue
+            finding = await _compare(run, call, write)
+            if isinstance(finding, CallFinished):
+                return call, finding
+            if finding:
+                holds.append(finding)
+    if owner := await _other_owner(run, call):
+        names = ", ".join(call.tool.once)  # type: ignore[arg-type]
+        why = f"{call.tool.name} has been called with this {names} before, in run {_run_of(owner)}."
+        holds.append(Hold(owner, why))
+    return call, holds
+
+
+async def _earlier_writes(run: Run, call: ValidatedCall) -> list[CallRecord]:
+    """List the conversation's writes that bear on this one, newest first."""
+    await run.commit()  # the index must know of this run's latest calls
+    top = run.top.state
+    found = await run.config.journal.similar_writes(
+        top.conversation_id, call.tool.name, call.signature
+    )
+    earlier = []
+    for write in found:
+        is_own = (write.run_id, write.call_id) == (run.state.id, call.call.id)
+        # After an answer, the user may ask anew for what has returned.
+        was_answered = write.top_run_id != top.id and write.at <= top.started.answered_at
+        if not (is_own or (was_answered and write.status == "returned")):
+            earlier.append(write)
+    return earlier + _unfinished_in_history(run, call)
+
+
+def _unfinished_in_history(run: Run, call: ValidatedCall) -> list[CallRecord]:
+    """Treat as a doubt each call of this tool that a history from elsewhere gives no outcome."""
+    top = run.top.state
+    if top.started.conversation:  # the store knows better
+        return []
+    history = top.started.history
+    unknown = {message.call_id for message in history if message.role == "tool" and not message.ok}
+    calls = [each for message in history for each in message.calls if each.id in unknown]
+    found = []
+    for each in calls:
+        if run.toolset.own_name(each.name) != call.tool.name:
+            continue
+        try:
+            signature = signature_of(call.tool, each.arguments)
+        except ValueError:  # it cannot have run
+            continue
+        text = one_line(format_call(each.name, each.arguments), 200)
+        found.append(
+            CallRecord(
+                run_id="",
+                call_id=each.id,
+                top_run_id="",
+                conversation=top.conversation_id,
+                name=call.tool.name,
+                text=text,
+                signature=signature,
+                status="doubt",
+                attempt=f"history@{each.id}",
+                idempotency_key="",
+                at=0,
+            )
+        )
+    return found
+
+
+async def _compare(run: Run, call: ValidatedCall, write: CallRecord) -> CallFinished | Hold | None:
+    in_doubt = write.status in ("doubt", "running")
+    can_be_settled = in_doubt and bool(write.run_id)
+    if write.signature != call.signature:
+        if in_doubt and not call.state.started:
+            why = f"{write.text} may already have taken effect."
+            return Hold(write.attempt, why, is_doubt=can_be_settled)
+        return None
+    if call.tool.repeatable:
+        return None
+    if in_doubt or (write.status == "failed" and not _is_resumed_node(run, call, write)):
+        return Hold(write.attempt, MAY_HAVE_HAPPENED, is_doubt=can_be_settled)
+    if write.status == "waiting" and not call.state.asked:
+        return call.result(ALREADY_WAITING, "refused", repeats=write.attempt)
+    if write.status == "returned":
+        return await _repeat_of_a_success(run, call, write)
+    return None
+
+
+def _is_resumed_node(run: Run, call: ValidatedCall, write: CallRecord) -> bool:
+    """Tell whether a graph had stopped at this failure, so that a person asked for the retry."""
+    if call.state.by_model or write.run_id != run.state.id:
+        return False
+    stops = (
+        each for each in run.state.events if isinstance(each, Ended) and each.reason == "asked"
+    )
+    return any(stop.at > write.at for stop in stops)
+
+
+async def _repeat_of_a_success(
+    run: Run, call: ValidatedCall, write: CallRecord
+) -> CallFinished | Hold | None:
+    if not call.state.by_model:  # a graph's own cycle is meant, and no model is there to be told
+        return None if write.run_id == run.state.id else Hold(write.attempt, MAY_HAVE_HAPPENED)
+    if _was_told(run, write):
+        return Hold(write.attempt, INSISTS)
+    text = ALREADY_DONE
+    if since := await run.config.journal.writes_since(write.conversation, write.at):
+        listed = "; ".join(each.text for each in since[-MAX_LISTED:])
+        text += f" These have succeeded since: {listed}. If that makes it necessary, make the call"
+        text += " again, and a person will be asked."
+    return call.result(text, "already_done", repeats=write.attempt)
+
+
+def _was_told(run: Run, write: CallRecord) -> bool:
+    """Tell whether the model had heard, before its latest reply, that the write was done."""
+    latest = {each.call.id for each in run.state.turn_calls}
+    return any(
+        each.finished and each.finished.repeats == write.attempt and each.call.id not in latest
+        for each in run.state.calls.values()
+    )
+
+
+def _is_allowed(call: ValidatedCall, attempt: str, at: float = math.inf) -> bool:
+    """Tell whether staff have approved the call in the knowledge of that earlier write."""
+    asked, allowed = call.state.asked, call.state.allowed_repeats
+    if not asked or "staff" not in call.state.agreed:
+        return False
+    return at < asked.at if allowed is None else attempt in allowed  # format 1 names none
+
+
+async def _with_idempotency_key(
+    run: Run, call: ValidatedCall, earlier: list[CallRecord]
+) -> ValidatedCall:
+    """Keep the key of the same call, unless that has returned and something new is meant."""
+    if started := call.state.started:
+        return call._replace(idempotency_key=started.idempotency_key)
+    same = [w for w in earlier if w.signature == call.signature and w.status != "waiting"]
+    if not same:
+        return call
+    last = same[0]
+    if last.status == "returned":
+        if call.tool.once is False or (not call.state.by_model and last.run_id == run.state.id):
+            return call
+        since = await run.config.journal.writes_since(last.conversation, last.at)
+        if any(w.name == last.name and w.signature != last.signature for w in since):
+            return call
+    # Under the same key, a success of a repeatable tool is the outcome of those attempts too.
+    doubts = [w.call_id for w in same if w.status == "doubt" and w.run_id == run.state.id]
+    resolves = tuple(doubts) if call.tool.repeatable else ()
+    return call._replace(idempotency_key=last.idempotency_key, resolves=resolves)
+
+
+# once=[...]. The store keeps, under a keyed hash of the values, the calls that have claimed them.
+
+
+async def claim_effect(run: Run, call: ValidatedCall) -> ValidatedCall | None:
+    """Claim the effect that `once` names. Return None if another call has got there first."""
+    effect = effect_of(call.tool, call.call.arguments)
+    if effect is None:
+        return call
+    journal, me = run.config.journal, _owner(run, call)
+    name = await _claim_name(journal, effect)
+    stored = await journal.get(name)
+    owners = _owners(stored)
+    if me not in owners:
+        if owners and not _is_allowed(call, owners[-1]):
+            return None
+        owners.append(me)
+        if not await journal.swap(name, stored, msgspec.json.encode(owners).decode()):
+            return None
+    return call._replace(idempotency_key=short_hash(f"{effect} {owners.index(me)}"))
+
+
+async def release_effect(run: Run, call: ValidatedCall) -> None:
+    """Give up the claim of a call that did nothing."""
+    effect = effect_of(call.tool, call.call.arguments)
+    if effect is None:
+        return
+    journal = run.config.journal
+    name = await _claim_name(journal, effect)
+    stored = await journal.get(name)
+    *others, last = _owners(stored) or [""]
+    if last == _owner(run, call):  # or else a later claim rests on this one
+        await journal.swap(name, stored, msgspec.json.encode(others).decode() if others else None)
+
+
+async def _other_owner(run: Run, call: ValidatedCall) -> str | None:
+    effect = effect_of(call.tool, call.call.arguments)
+    if effect is None:
+        return None
+    journal = run.config.journal
+    owners = _owners(await journal.get(await _claim_name(journal, effect)))
+    if not owners or _owner(run, call) in owners or _is_allowed(call, owners[-1]):
+        return None
+    return owners[-1]
+
+
+async def _claim_name(journal: Journal, effect: str) -> str:
+    while (secret := await journal.get(SECRET)) is None:
+        await journal.swap(SECRET, None, os.urandom(32).hex())
+    return "once " + hmac.new(secret.encode(), effect.encode(), "sha256").hexdigest()
+
+
+def _owners(stored: str | None) -> list[str]:
+    return msgspec.json.decode(stored, type=list[str]) if stored else []
+
+
+def _owner(run: Run, call: ValidatedCall) -> str:
+    return f"{run.state.id}/{call.call.id}"
+
+
+def _run_of(owner: str) -> str:
+    return owner.partition("/")[0]

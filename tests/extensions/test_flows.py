@@ -124,7 +124,11 @@ def test_on_failure_is_an_edge_like_any_other():
     sorry = Node("sorry", lambda risky: f"Sorry. {risky}")
     flow = Flow(Node("risky", lambda: 1 / 0, on_failure="sorry"), sorry)
     assert flow.run("Go").answer.startswith("Sorry. risky failed with ZeroDivisionError")
-    assert Flow(Node("a", lambda: 1 / 0, on_failure="a")).run("Go").reason == "repeating"
+    assert (
+        Flow(Node("a", lambda: 1 / 0, on_failure="a", read_only=True)).run("Go").reason
+        == "repeating"
+    )
+    assert Flow(Node("a", lambda: 1 / 0, on_failure="a")).run("Go").pending[0].kind == "approval"
 
 
 def test_distrust_holds_between_nodes():

@@ -116,15 +116,15 @@ def test_a_childs_approval_surfaces_at_the_top_and_survives_a_restart(shop, prov
     assert restarted.resume(result.id, approve=pending.id) == result
 
 
-def test_a_new_message_withdraws_a_childs_approval(shop, provider):
+def test_a_childs_approval_outlasts_a_new_message(shop, provider):
     provider.say(call("clerk", task="Refund A"), call("refund", order_id="A", amount=149), "OK.")
     director = team(shop, refund={"requires_approval": True})
     first = director.run("Go", thread="t")
-    director.run("Never mind", thread="t")
+    director.run("How long will it take?", thread="t")
 
-    assert director.resume(first.id, approve=first.pending).reason == "superseded"
-    assert director.runs(parent=first.id)[0].reason == "superseded"
-    assert shop.refunds == []
+    provider.say("Refunded.", "It is done.")
+    assert director.resume(first.id, approve=first.pending).answer == "It is done."
+    assert shop.refunds == [("A", 149)]
 
 
 @tool(read_only=True, untrusted=True)
@@ -154,7 +154,7 @@ def test_distrust_and_the_gate_reach_down(shop, provider):
 
 def test_a_task_given_twice_does_not_write_twice(shop, provider):
     task, refund = call("clerk", task="Refund A"), call("refund", order_id="A", amount=149)
-    provider.say(task, refund, "Refunded.", task, refund)
+    provider.say(task, refund, "Refunded.", task, refund, refund)
     assert team(shop).run("Go").outcome == "pending"
     assert shop.refunds == [("A", 149)]
 
@@ -196,23 +196,25 @@ def test_distrust_from_a_child_survives_history(shop, provider):
     assert shop.refunds == []
 
 
-def test_a_write_cut_off_by_a_childs_own_time_limit_is_settled_at_the_top(provider):
+def test_a_childs_doubt_is_settled_at_the_top(provider):
+    @tool(timeout=0.05)
     async def pay():
         await asyncio.sleep(60)
 
     provider.say(call("payer", task="Pay"), call("pay"), "Paid.", "Done.")
-    director = Agent(provider.model(), tools=[Agent(name="payer", tools=[pay], max_seconds=1)])
+    director = Agent(provider.model(), tools=[Agent(name="payer", tools=[pay])])
     result = director.run("Go")
     with pytest.raises(SetupError, match="parent"):
         director.delete(parent=result.id)
     assert director.resume(result.id, results={result.pending[0]: "paid"}).answer == "Done."
 
 
-def test_a_childs_write_counts_as_a_write_in_between(shop, provider):
+def test_a_director_is_told_of_a_childs_write_in_between(shop, provider):
     on, off = (call("refund", order_id="A", amount=amount) for amount in (1, 0))
     provider.say(on, call("clerk", task="Off"), off, "Off.", on, "Done.")
     assert shop.agent(shop.agent(name="clerk")).run("Go").outcome == "done"
-    assert [amount for _, amount in shop.refunds] == [1, 0, 1]
+    assert [amount for _, amount in shop.refunds] == [1, 0]
+    assert "amount=0" in provider.results()[-1]
 
 
 def test_a_child_takes_its_parents_model_before_the_environments(provider, monkeypatch):

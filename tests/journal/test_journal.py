@@ -13,7 +13,8 @@ from postgres import postgres_server, postgres_url  # noqa: F401
 from plainloop import Agent, RunBusy, RunRecord, SetupError, UnknownRun
 from plainloop._util.aio import block_on
 from plainloop.events import Budget, Configured, Ended, Goal, Queued, Setup, Started
-from plainloop.journal import Day, open_journal
+from plainloop.journal import open_journal
+from plainloop.protocols import Day, Mail
 from plainloop.testing import ScriptedModel
 
 
@@ -122,13 +123,12 @@ def test_a_run_is_free_once_its_holder_has_died(journal, store):
 def test_word_to_cancel_reaches_the_holder_and_not_the_next(journal, other):
     journal.create("a")
     journal.create("b")
-    other.ask_to_cancel("a")
-    while not journal.asked_to_cancel("a"):
-        time.sleep(0.01)
-    assert not journal.asked_to_cancel("b")
+    other.post(Mail("a", "cancel", ""))
+    assert [mail.kind for mail in journal.mail("a")] == ["cancel"]
+    assert not journal.mail("b")
     journal.release("a")
     assert other.claim("a")
-    assert not other.asked_to_cancel("a")
+    assert not other.mail("a")
 
 
 @pytest.mark.parametrize("user", [None, "NULL", "王"])

@@ -7,8 +7,7 @@ from importlib.resources import files
 import pytest
 from provider import Say
 
-from plainloop import Agent, Model, SetupError
-from plainloop.budget import cost_cents
+from plainloop import Agent, Model, ModelInfo, SetupError
 from plainloop.messages import Usage
 
 INTERNATIONAL = "https://dashscope-intl.aliyuncs.com/compatible-mode/v1"
@@ -19,7 +18,7 @@ def info(name, **options):
 
 
 def dollars(name, *counts, **options):
-    return cost_cents(info(name, **options), Usage(*counts)) / 100
+    return ModelInfo.cost_cents(info(name, **options), Usage(*counts)) / 100
 
 
 @pytest.mark.parametrize(

@@ -44,20 +44,21 @@ def test_runs_of_a_thread_go_one_at_a_time(provider):
     assert sorted(int(result.answer) for result in asyncio.run(at_once())) == [2, 4, 6, 8, 10, 12]
 
 
-def test_a_new_message_withdraws_the_waiting_approval(shop, provider):
-    provider.say([REFUND, call("lookup", order_id="A")], "Cancelled.")
+def test_a_new_message_keeps_the_approval_and_drops_the_calls_behind_it(shop, provider):
+    provider.say([REFUND, call("lookup", order_id="A")], "Soon.", "Refunded.")
     agent = shop.agent(approve_writes=True)
     old = agent.run("Refund A", thread="t")
-    assert agent.run("Never mind", thread="t").answer == "Cancelled."
-    assert all("did not run" in text for text in provider.results())
+    assert agent.run("How long?", thread="t").answer == "Soon."
+    waiting, dropped = provider.results()
+    assert ("is waiting" in waiting, "did not run" in dropped) == (True, True)
+    assert [item.later_messages for item in agent.pending()] == [["How long?"]]
 
-    late = agent.resume(old.id, approve=old.pending)
-    assert (late.outcome, late.reason, late.pending) == ("escalated", "superseded", [])
-    assert shop.refunds == []
+    assert agent.resume(old.id, approve=old.pending).answer == "Refunded."
+    assert (shop.refunds, shop.lookups, agent.pending()) == ([("A", 149)], [], [])
 
 
 def test_an_escalated_run_cannot_fork_its_thread(shop, provider):
-    provider.say(REFUND, REFUND)
+    provider.say(REFUND, REFUND, REFUND)
     agent = shop.agent()
     old = agent.run("Refund A", thread="t", max_steps=1)
     assert agent.run("Refund A", thread="t").outcome == "pending"  # a retry does not pay twice
@@ -158,7 +159,8 @@ def test_cancel_withdraws_an_approval(shop, provider):
     agent = shop.agent(approve_writes=True)
     result = agent.run("Go")
     assert agent.cancel(result.id).pending == []
-    assert agent.resume(result.id, approve=result.pending).reason == "cancelled"
+    with pytest.raises(SetupError, match="withdrawn"):
+        agent.resume(result.id, approve=result.pending)
     assert agent.resume(result.id).pending[0].id != result.pending[0].id
     assert shop.refunds == []
 
@@ -220,9 +222,9 @@ def test_two_copies_of_a_store_go_their_own_ways(shop, provider):
 
 def test_a_model_that_is_built_for_each_turn_does_not_stay_with_the_thread(provider):
     provider.say(lambda _: "OK")
-    wires = []
+    models = []
     for _ in range(4):
         Agent(model := provider.model()).run("Hello", thread="t")
-        wires.append(weakref.ref(model._wire))
+        models.append(weakref.ref(model))
     gc.collect()
-    assert [wire() is None for wire in wires] == [True, True, True, False]
+    assert [each() is None for each in models] == [True, True, True, False]

@@ -37,7 +37,7 @@ def test_submitted_runs_of_a_thread_keep_their_order(shop, provider):
 
 
 def test_an_approval_is_carried_out_here_if_no_worker_takes_it(shop, provider, monkeypatch):
-    monkeypatch.setattr("plainloop.runs.resuming.WORKER_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr("plainloop.runs.resume.WORKER_PATIENCE_SECONDS", 0.05)
     provider.say(call("refund", order_id="A", amount=1), "Done.")
     agent = shop.agent(approve_writes=True)
     result = agent.resume(agent.submit("Refund"))

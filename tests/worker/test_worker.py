@@ -178,7 +178,7 @@ def test_sigterm_lets_a_write_finish_and_hands_the_run_over(fleet):
     fleet.start()
     assert fleet.result(writing).answer == fleet.result(reading).answer == "Done."
     assert sorted(writes()) == ["a", "b", "b", "c"]
-    assert [e.crashes for e in fleet.agent.events(writing) if isinstance(e, Resumed)] == [0]
+    assert [e.crashes for e in fleet.agent.events(writing) if isinstance(e, Resumed)] == [0, 0]
 
 
 @posix

@@ -14,7 +14,6 @@ import inspect
 import os
 import queue
 import threading
-import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
@@ -29,9 +28,8 @@ MAX_ABANDONED = 256
 
 _IDLE_SECONDS = 30  # before a free thread ends
 # Most calls return at once, and a short wait in place costs less than a trip round the event loop.
-# A wait that outlasts the kernel's tick is cheaper still. Windows cannot wait this briefly.
+# Windows cannot wait this briefly.
 _SHORT_WAIT = 0 if os.name == "nt" else 0.0003
-_TRUSTED_WAIT = 0 if os.name == "nt" else 0.005
 
 _free_threads: list["queue.SimpleQueue[_ThreadCall]"] = []  # the inbox of each
 _abandoned: dict["_ThreadCall", str] = {}  # with the name of the tool
@@ -66,10 +64,8 @@ class _ThreadCall:
         self._running = threading.Lock()  # held until the call ends
         self._running.acquire()
         inbox = _take_thread()
-        start = time.perf_counter()
         inbox.put(self)
         self.done = self._running.acquire(timeout=wait)
-        self.was_quick = time.perf_counter() - start < _SHORT_WAIT
 
     async def result(self) -> Any:
         """Wait for the call to end, then return its value or raise its error."""
@@ -100,14 +96,13 @@ class BlockingCall(_ThreadCall):
 
     Args:
         name: The tool's, so that one that hangs reaches its own limit before the shared one.
-        trusted: The tool has been quick so far, so the event loop may wait a little longer for it.
     """
 
-    def __init__(self, call: Callable[[], Any], *, name: str = "", trusted: bool = False) -> None:
+    def __init__(self, call: Callable[[], Any], *, name: str = "") -> None:
         if _abandoned:
             _check_abandoned(name)
         self._name = name
-        super().__init__(call, _TRUSTED_WAIT if trusted else _SHORT_WAIT)
+        super().__init__(call, _SHORT_WAIT)
 
     async def result(self) -> Any:
         try:

@@ -1,5 +1,6 @@
 """Reading, measuring, shortening and safely showing text."""
 
+import hashlib
 import json
 import os
 import re
@@ -97,3 +98,7 @@ def format_call(name: str, arguments: dict[str, Any]) -> str:
 
 def _to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]

@@ -16,6 +16,7 @@ from plainloop.agent import Agent
 from plainloop.errors import PlainloopError, SetupError
 from plainloop.journal import open_journal
 from plainloop.models.model import Model
+from plainloop.runs.config import members_of
 
 _APP = re.compile(
     r"(?P<file>.+\.py)(?::(?P<name>\w+))?|(?P<module>[\w.]+):(?P<attribute>\w+)", re.I
@@ -68,9 +69,7 @@ def _find(app: str) -> Agent:
     if name in agents or (not name and "agent" in agents):
         return agents[name or "agent"]
     if not name:  # the one that the others work for
-        members = [
-            m for each in agents.values() if each.fixed_toolset for m in each.fixed_toolset.members
-        ]
+        members = [member for each in agents.values() for member in members_of(each.fixed_toolset)]
         agents = {key: each for key, each in agents.items() if each not in members}
     if not agents:
         raise SetupError(f"{app} has no agent: add a line such as agent = Agent(tools=[...]).")

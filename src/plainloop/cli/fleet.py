@@ -50,6 +50,7 @@ def worker(args: argparse.Namespace) -> int:
 
 
 async def _work(agents: "list[Agent]", concurrency: int) -> None:
+    from plainloop.worker.feeding import work
     from plainloop.worker.worker import Worker
 
     hand, loop = Worker(agents, concurrency), asyncio.get_running_loop()
@@ -61,7 +62,7 @@ async def _work(agents: "list[Agent]", concurrency: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, leave)
     try:
-        await hand.work()
+        await work(hand)
     finally:
         for agent in agents:
             await agent.aclose()

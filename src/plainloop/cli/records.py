@@ -12,8 +12,8 @@ from plainloop.cli.options import Commands, add_command
 from plainloop.cli.terminal import out, out_either, out_json
 from plainloop.errors import SetupError
 from plainloop.events import Asked, Event, Replied
-from plainloop.runs.drive import delete_runs
 from plainloop.runs.load import unknown_run
+from plainloop.runs.service import delete_runs
 from plainloop.runs.trace import lines_for, requests_of
 
 _UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
@@ -118,8 +118,8 @@ def delete(args: argparse.Namespace) -> int:
                 raise unknown_run(run_id)
         if args.runs:  # all at once, since each deletion rewrites the file
             named = [r for each in set(args.runs) for r in agent.runs(id=each, **filters)]
-            block_on(delete_runs(agent.journal, named))
-            count = len(named)
+            by_age = "older_than" in filters
+            count = block_on(delete_runs(agent.journal, named, by_age=by_age))
         else:
             count = agent.delete(**filters)
     out_either(args.json, {"deleted": count}, f"Deleted {count} run{'s' * (count != 1)}.")

@@ -13,7 +13,7 @@ from plainloop.cli import apps
 from plainloop.cli.options import Commands, add_command
 from plainloop.cli.terminal import out, say
 from plainloop.errors import SetupError, missing_extra
-from plainloop.runs import wiring
+from plainloop.runs.config import check_models
 
 if TYPE_CHECKING:
     from plainloop.web import App
@@ -52,7 +52,7 @@ def serve(args: argparse.Namespace) -> int:
     if app.runner.workers:
         say(f"Runs go to the workers: start some with `plainloop worker {args.app}`.")
     else:
-        block_on(wiring.check_models(agent))  # a missing key or price is refused now
+        block_on(check_models(agent))  # a missing key or price is refused now
     return _serve(app, args, chat_token)
 
 

@@ -57,4 +57,5 @@ class Follower:
                 say(line)
                 self.shown = ""
         assert isinstance(event, Ended)
-        return event.result
+        result: Result = event.result
+        return result

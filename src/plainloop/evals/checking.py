@@ -9,27 +9,27 @@ from typing import Any
 
 from plainloop._util.aio import blocking
 from plainloop._util.text import measure, one_line
-from plainloop.agent import Agent, altered
+from plainloop.agent import Agent
 from plainloop.budget import Limits
-from plainloop.effects import Effects
 from plainloop.errors import PlainloopError, SetupError, ToolError
 from plainloop.evals import wording
 from plainloop.evals.cases import Case, RecallCase
 from plainloop.evals.files import Cases, File, read_cases
 from plainloop.evals.isolation import team_of, unlogged
-from plainloop.extensions.flows import Flow
-from plainloop.extensions.memory import MAX_FACT_TOKENS, OTHER_MEMORY_TOKENS
+from plainloop.extensions.memory import MAX_FACT_TOKENS, OTHER_MEMORY_TOKENS, Remembering
 from plainloop.extensions.subagents import Delegate
+from plainloop.flow import Flow
 from plainloop.journal import is_in_memory
 from plainloop.messages import Call, Reply, Value
 from plainloop.models.model import Model
 from plainloop.protocols import with_fallbacks
-from plainloop.run import Run
+from plainloop.run import Effects, Run, ValidatedCall
+from plainloop.runs.config import Definition, Host, members_of
 from plainloop.runs.result import Result
 from plainloop.runs.start import start_run
 from plainloop.testing import Line, ScriptedModel
-from plainloop.tools.job import ValidatedCall
-from plainloop.tools.tool import Context, Tool
+from plainloop.tools.context import Context
+from plainloop.tools.tool import Tool
 from plainloop.tools.toolset import Toolset
 
 MAX_STEPS = 1000
@@ -94,10 +94,10 @@ async def acheck(agent: Agent, *cases: Cases) -> list[Check]:
 
 check = blocking(acheck)
 
-Team = list[tuple[Agent, Toolset]]
+Team = list[tuple[Definition, Toolset]]
 
 
-def _shown(agent: Agent, toolset: Toolset) -> list[Tool]:
+def _shown(agent: Definition, toolset: Toolset) -> list[Tool]:
     """The user's tools that a model reads about. In a flow it sees only the @tool nodes."""
     if isinstance(agent, Flow):
         return list(dict.fromkeys(n.do for n in agent.graph.nodes.values() if type(n.do) is Tool))
@@ -129,16 +129,16 @@ class _NoTools(Effects):
 
 
 async def _probe(
-    agent: Agent, sample: Case, tools: Iterable[Tool], model: ScriptedModel, **limits: Any
+    agent: Definition, sample: Case, tools: Iterable[Tool], model: ScriptedModel, **limits: Any
 ) -> Any:
     """The state of a scripted run with these tools, and the agent's guard and deps."""
     options = {"name": agent.name, "guard": agent.guard, "deps": agent.deps, "store": ":memory:"}
-    probe = altered(Agent(model, tools=tools, **options | limits), effects=_NoTools())
-    return await start_run(probe, sample.goal, None, user=sample.user)
+    probe = Agent(model, tools=tools, **options | limits)
+    return await start_run(probe, sample.goal, Host(_NoTools()), {"user": sample.user})
 
 
 async def _survival(team: Team, sample: Case) -> list[Check]:
-    async def attempt(agent: Agent, tools: list[Tool], call: Call) -> list[str]:
+    async def attempt(agent: Definition, tools: list[Tool], call: Call) -> list[str]:
         state = await _probe(agent, sample, tools, ScriptedModel([Reply(calls=(call,)), "Sorry."]))
         ended, made = state.ended, next(iter(state.calls.values()), None)
         # A guard may stop such a run on purpose, but it must not break.
@@ -150,7 +150,9 @@ async def _survival(team: Team, sample: Case) -> list[Check]:
     malformed, unknown = [], []
     lead = team[0][0]
     for member, toolset in team:
-        member = member.replace(guard=member.guard or lead.guard, deps=member.deps or lead.deps)
+        member = copy.copy(member)
+        member.guard = member.guard or lead.guard
+        member.deps = member.deps or lead.deps
         unknown += await attempt(member, [], Call("no_such_tool"))
         for tool in (tool for tool in _shown(member, toolset) if tool.effect != "managed"):
             malformed += await attempt(member, [tool], Call(tool.name, unparsed='{"cut": "of'))
@@ -167,7 +169,9 @@ async def _survival(team: Team, sample: Case) -> list[Check]:
 
 
 async def _ceilings(team: Team, sample: Case) -> list[Check]:
-    agent, budget = team[0][0].replace(guard=None), team[0][0].budget
+    agent = copy.copy(team[0][0])
+    agent.guard = None
+    budget = agent.budget
 
     async def run_away(price: tuple[float, float], limits: Limits) -> Result:
         calls: Iterable[Line] = (Call("probe", {"part": n}) for n in itertools.count())
@@ -224,7 +228,7 @@ def _marks(team: Team) -> Iterator[Check]:
     ungated, trusted, excused = [], [], []
     gated = {member for member, _ in team if member.approve_writes}
     for member, toolset in team:
-        gated |= set(toolset.members) if member in gated else set()
+        gated |= set(members_of(toolset)) if member in gated else set()
         for tool in (tool for tool in toolset.tools.values() if tool.effect != "managed"):
             if wording.looks_like_a_write(tool) and not tool.requires_approval:
                 if tool.read_only:
@@ -241,7 +245,12 @@ def _marks(team: Team) -> Iterator[Check]:
 
 
 async def _memory(team: Team, recall_cases: int) -> list[Check]:
-    memories = [member.memory for member, _ in team if member.memory is not None]
+    memories = [
+        each.memory
+        for member, _ in team
+        for each in member.extensions
+        if isinstance(each, Remembering)
+    ]
     uncapped, logs, untested = [], [], []
     for memory in memories:
         if getattr(memory, "max_tokens", OTHER_MEMORY_TOKENS) > MAX_MEMORY_TOKENS:

@@ -11,7 +11,7 @@ import msgspec
 
 from plainloop._util.aio import blocking
 from plainloop._util.text import head
-from plainloop.agent import Agent, altered
+from plainloop.agent import Agent
 from plainloop.errors import SetupError
 from plainloop.evals import matching, report
 from plainloop.evals.cases import Case, RecallCase
@@ -23,7 +23,9 @@ from plainloop.evals.report import Attempt, CaseReport, Report
 from plainloop.evals.staging import Stage
 from plainloop.prompt import Instructions
 from plainloop.protocols import ChatModel
-from plainloop.runs.result import Result
+from plainloop.runs.config import Host
+from plainloop.runs.result import Result, result_of
+from plainloop.runs.start import start_run
 from plainloop.runs.trace import lines_for
 from plainloop.tools.tool import Tool
 
@@ -125,7 +127,9 @@ class _Evaluation:
         for user in dict.fromkeys(case.user for case in listed if isinstance(case, Case)):
             for member, toolset in await team_of(agent, user):
                 self.tools = toolset.tools | self.tools
-                self.memory = member.memory if self.memory is None else self.memory
+                self.memory = (
+                    getattr(member, "memory", None) if self.memory is None else self.memory
+                )
                 if model := (agent.model if member is agent else member.own_model):
                     await self.purse.prepare(model)
         listed = read_cases(cases, self.tools)
@@ -200,7 +204,7 @@ class _Evaluation:
         work = {"goal": case.goal, "calls": head("\n".join(trace), 2000), "answer": answer}
         question = f"Rubric: {case.rubric}\n\n{msgspec.json.encode(work).decode()}"
         paying = Paying(self.purse)
-        verdict = await altered(self.judge, effects=paying).arun(question)
+        verdict = result_of(self.judge, await start_run(self.judge, question, Host(paying), {}))
         if verdict.outcome != "done":
             ended = verdict.as_event()
             why = f"The judge gave no verdict ({ended.reason}). {ended.detail}"

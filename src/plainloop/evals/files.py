@@ -168,7 +168,7 @@ class _Decimal(float):
 class _Loader(yaml.SafeLoader):
     """A YAML loader to which, as in JSON, 2027-01-02, 12:30, 007 and no are text."""
 
-    yaml_implicit_resolvers: Any = {}  # noqa: RUF012
+    yaml_implicit_resolvers: Any = {}
 
 
 for _tag, _pattern in {

@@ -13,11 +13,14 @@ import pydantic
 
 from plainloop._util.aio import resolved
 from plainloop._util.redaction import describe
-from plainloop.agent import Agent, altered
 from plainloop.errors import PlainloopError, SetupError
+from plainloop.extensions.quota import Quota
 from plainloop.extensions.subagents import Delegate
+from plainloop.guards import as_guards
+from plainloop.runs.config import AgentTool, Definition, members_of
+from plainloop.tools.context import Context
 from plainloop.tools.signature import innermost
-from plainloop.tools.tool import Context, Tool
+from plainloop.tools.tool import Tool
 from plainloop.tools.toolset import Toolset
 
 _rehearsing = contextvars.ContextVar("rehearsing", default=False)
@@ -35,35 +38,31 @@ def unlogged() -> Iterator[None]:
 
 
 def isolated(
-    agent: Agent,
+    agent: Definition,
     wrap_guard: Callable[[Any], Any] = lambda guard: guard,
     wrap_member: Callable[[Delegate], Tool] = lambda member: member,
     **parts: Any,
-) -> Agent:
-    """It has no watchers. A run still reaches for memory, but only through its `effects`."""
+) -> Definition:
+    """Copy an agent without its watchers. A run reaches its memory only through the `Effects`."""
 
     def confined(tool: Tool) -> Tool:
-        if not isinstance(tool, Delegate):
+        if not isinstance(tool, AgentTool):
             return tool
         tool = copy.copy(tool)
         tool.agent = isolated(tool.agent, wrap_guard, wrap_member)
-        return wrap_member(tool)
+        return wrap_member(tool) if isinstance(tool, Delegate) else tool
 
     async def toolset(context: Context) -> Toolset:
         made = copy.copy(await agent.toolset(context))
         made.tools = {name: confined(tool) for name, tool in made.tools.items()}
-        made.members = list(map(_without_memory, made.members))
         return made
 
-    guard = agent.guard and wrap_guard(agent.guard)
-    return altered(agent, toolset=toolset, guard=guard, on_event=None, memory=None, **parts)
-
-
-def _without_memory(agent: Agent) -> Agent:
-    """For the check before a run, which would ask each member's memory about its users."""
-    if toolset := copy.copy(agent.fixed_toolset):
-        toolset.members = list(map(_without_memory, toolset.members))
-    return altered(agent, memory=None, fixed_toolset=toolset)
+    guards = () if agent.guard is None else as_guards(agent.guard)
+    guard = {kind: wrap_guard(each.function) for each in guards for kind in each.kinds}
+    changed = copy.copy(agent)
+    vars(changed).update(toolset=toolset, guard=guard or None, on_event=None, notify=None, **parts)
+    changed.extensions = [each for each in agent.extensions if not isinstance(each, Quota)]
+    return changed
 
 
 def forgetful_memory(recall: Callable[[], Awaitable[Iterable[object]]]) -> object:
@@ -75,9 +74,9 @@ def forgetful_memory(recall: Callable[[], Awaitable[Iterable[object]]]) -> objec
     )
 
 
-async def team_of(agent: Agent, user: str | None = None) -> list[tuple[Agent, Toolset]]:
+async def team_of(agent: Definition, user: str | None = None) -> list[tuple[Definition, Toolset]]:
     """The agent and all that work for it, each with the tools that it has for this user."""
-    found: dict[Agent, Toolset] = {}
+    found: dict[Definition, Toolset] = {}
     waiting = [(agent, None)]
     while waiting and len(found) < 10_000:  # a function may make new members for ever
         member, deps = waiting.pop(0)
@@ -92,7 +91,7 @@ async def team_of(agent: Agent, user: str | None = None) -> list[tuple[Agent, To
                 f"The deps, tools or instructions of {member.name} fail for the user {user!r} "
                 f"with {describe(error)}; give the case a user, or the agent deps=."
             ) from error
-        waiting += [(each, deps) for each in toolset.members if each not in found]
+        waiting += [(each, deps) for each in members_of(toolset) if each not in found]
     return list(found.items())
 
 

@@ -310,7 +310,8 @@ async def _follow(agent: Agent, goal: str, pieces: list[str], limits: dict[str, 
         elif isinstance(event, Requested):
             pieces.clear()
     assert isinstance(event, Ended)
-    return event.result
+    result: Result = event.result
+    return result
 
 
 def _has_usage(reply: Reply) -> bool:

@@ -1,13 +1,12 @@
 """One money ceiling over all the runs of an evaluation, checked before each request."""
 
 from plainloop import budget
-from plainloop.effects import Effects
 from plainloop.errors import ModelError, Stop
 from plainloop.events import Budget, Requested
 from plainloop.extensions.subagents import NO_LIMIT
 from plainloop.messages import ModelInfo, Reply, Request, Usage
 from plainloop.protocols import ChatModel, OnText
-from plainloop.run import Run
+from plainloop.run import Effects, Run
 from plainloop.state import Spent
 
 EMPTY = "The evaluation reached its money ceiling: raise max_cost_cents."
@@ -29,13 +28,15 @@ class SharedBudget:
     async def prepare(self, model: ChatModel) -> ModelInfo:
         info = await model.prepare()
         budget.require_price(self.ceiling, info)
-        usual = budget.cost_cents(info, Usage(USUAL_INPUT_TOKENS, info.max_output))
+        usual = info.cost_cents(Usage(USUAL_INPUT_TOKENS, info.max_output), assumed=True)
         self.dearest = max(self.dearest, usual or 0)
         return info
 
 
 class Paying(Effects):
     """The effects of one run, which pays from a shared purse."""
+
+    is_rehearsal = True
 
     def __init__(self, purse: SharedBudget) -> None:
         self.purse = purse
@@ -50,12 +51,12 @@ class Paying(Effects):
         purse.held[run] = cents = intent.max_cents or 0
         purse.dearest = max(purse.dearest, cents)
         purse.unpriced |= not model.rates
-        purse.reservations.add(run)
+        purse.reservations.hold(run)
         try:
             capped = request.replace(max_output=intent.max_output)
             reply = await super().complete(run, capped, on_text)
             if reply.usage and reply.usage.input_tokens:
-                cents = budget.cost_cents(model, reply.usage) or 0
+                cents = model.cost_cents(reply.usage, assumed=True) or 0
             return reply
         except ModelError as error:
             cents = cents if error.billed else 0
@@ -70,11 +71,13 @@ class Paying(Effects):
         assert wanted
 
         def cut(intent: Requested) -> Requested:
-            spent = Spent(cents=purse.cents + sum(purse.held.values()))
-            return budget.afford(intent, model, purse.ceiling, spent)
+            spent = Spent(bound_cents=purse.cents + sum(purse.held.values()))
+            return budget.fit_cost(intent, model, purse.ceiling, spent)
 
         try:
             return await purse.reservations.fit(wanted, cut)
         except Stop:
             self.went_short = True
-            raise ModelError(EMPTY) from None  # unlike a Stop, it is on record as unbilled
+            raise ModelError(
+                EMPTY, blames_prompt=False
+            ) from None  # unlike a Stop, it is on record as unbilled

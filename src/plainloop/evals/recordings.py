@@ -24,9 +24,9 @@ from plainloop.events import (
     Resumed,
     StoredEvent,
 )
-from plainloop.journal import Journal
 from plainloop.messages import ModelInfo, Request, Value
 from plainloop.prompt import build_request
+from plainloop.protocols import Journal
 from plainloop.runs.load import read_with_thread
 from plainloop.state import State, folding
 
@@ -39,7 +39,7 @@ class Recording(Value, frozen=True, omit_defaults=False):
     run: str
     events: list[StoredEvent]  # of the thread's earlier runs, then its own
     members: dict[str, list[StoredEvent]]  # of its sub-agents, by run
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
 
 
 async def recording_of(journal: Journal, run_id: str) -> Recording:
@@ -103,6 +103,7 @@ class Tape:
 
     def __init__(self, events: Iterable[Event], run_id: str) -> None:
         self.exchanges: deque[Exchange] = deque()
+        self.has_recalled = False
         self.facts: tuple[Note, ...] = ()
         self.resumptions: Counter[str | None] = Counter()  # by the reason of the escalation
         self.state: State
@@ -123,6 +124,7 @@ class Tape:
                 self.exchanges[-1].outcome = event
             elif isinstance(event, Recalled):
                 self.facts = event.facts
+                self.has_recalled = True
             elif isinstance(event, Ended):
                 ended = event if event.outcome == "escalated" else None
             elif isinstance(event, Resumed) and ended:

@@ -1,35 +1,33 @@
 """Replay: today's code runs the real loop, and a recording stands in for the world."""
 
 import contextlib
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn
 
 from plainloop._util.aio import blocking, resolved
 from plainloop._util.redaction import describe
 from plainloop._util.text import format_call
 from plainloop.agent import Agent
-from plainloop.effects import Effects
-from plainloop.errors import ModelError, SetupError, Stop
+from plainloop.errors import ModelError, SetupError, Stop, StoreError
 from plainloop.evals.differences import between
 from plainloop.evals.files import File
 from plainloop.evals.isolation import as_returned, forgetful_memory, isolated, unlogged
 from plainloop.evals.recordings import OWN_STOPS, Recording, Tape, recordings_of
 from plainloop.events import CallFinished, Decided, Ended, Event, Goal, Replied, Resumed
 from plainloop.extensions.subagents import NO_LIMIT
+from plainloop.guards import GuardFunction
+from plainloop.journal import open_journal
 from plainloop.messages import ModelInfo, Reply, Request, Value
 from plainloop.models.model import Model
 from plainloop.prompt import Conversation, build_request
 from plainloop.protocols import ChatModel, OnText, with_fallbacks
-from plainloop.run import Guard, Run
-from plainloop.runs import wiring
-from plainloop.runs.drive import run_to_end
-from plainloop.runs.start import begin
+from plainloop.run import Effects, Run, ValidatedCall
+from plainloop.runs.config import Definition, Host, config_for
+from plainloop.runs.drive import begin, run_to_end
 from plainloop.state import CallState, State, fold
 from plainloop.testing import ScriptedModel
-from plainloop.tools.job import ValidatedCall
+from plainloop.tools.context import Context
 from plainloop.tools.render import render
-from plainloop.tools.tool import Context
 
 
 class Replayed(Value, frozen=True, omit_defaults=False):
@@ -55,13 +53,15 @@ replay = blocking(areplay)
 
 
 class _Playback(Effects):
+    is_rehearsal = True
+
     def __init__(self, recording: Recording) -> None:
         self.recording, self.requests, self.difference = recording, 0, ""
         journals = {recording.run: recording.events} | recording.members
         try:
             self.tapes = {name: Tape(events, name) for name, events in journals.items() if events}
             self.recorded = self.tapes[recording.run].state
-        except (LookupError, AssertionError, NameError) as error:
+        except (LookupError, AttributeError, StoreError) as error:
             raise SetupError(f"Run {recording.run} lacks events: export it again.") from error
         self.unplayed = {
             (name, call_id): progress
@@ -75,27 +75,35 @@ class _Playback(Effects):
         if started.parent:
             raise SetupError(f"Run {started.run_id} is a sub-agent's: replay {started.parent}.")
         if goal and not self.recorded.unstarted:
-            parts: Any = {"model": agent.model or ScriptedModel(()), "journal": _Scratch()}
-            agent = isolated(agent, lambda guard: _Guard(guard, self), effects=self, **parts)
+            parts: Any = {
+                "model": agent.model or ScriptedModel(()),
+                "journal": open_journal(":memory:"),
+            }
+            staged = isolated(agent, lambda guard: _Guard(guard, self), **parts)
             with contextlib.suppress(Stop):
-                self._compare_ends(await self._drive(agent, goal, deps))
+                self._compare_ends(await self._drive(staged, goal, deps))
         return Replayed(self.recording.run, not self.difference, self.requests, self.difference)
 
-    async def _drive(self, agent: Agent, goal: Goal, deps: Any) -> State:
+    async def _drive(self, agent: Definition, goal: Goal, deps: Any) -> State:
         # No ceiling applies. If one was reached then, the recording simply ends there.
         started = self.recorded.started.replace(seq=0, budget=NO_LIMIT)
         about = Context(started.run_id, started.user, deps)
         try:
-            parts = await wiring.for_run(agent, about, NO_LIMIT, None)
+            parts = await config_for(agent, about, NO_LIMIT, Host(self))
         except SetupError:
             raise
         except Exception as error:
             self._differ(self.recorded, f"today it cannot start: {describe(error)}")
         earlier = [event for event in self.recording.events if event.run_id != started.run_id]
-        conversation = fold(earlier).conversation if earlier else Conversation()
-        run = begin(started, goal, parts, conversation)
+        conversation = Conversation()
+        if earlier:
+            fold(earlier, conversation)
+        run = Run(State(started, conversation), parts)
+        begin(run, started, goal)
         while True:
-            await run_to_end(run, agent.think)
+            await run_to_end(run)
+            await run.config.journal.release(run.state.id)
+            await run.config.journal.claim(run.state.id)
             if self.difference or not await self._resume(run):
                 return run.state
 
@@ -113,9 +121,12 @@ class _Playback(Effects):
                 news.setdefault(asker, []).append(decided.replace(id=asked.id))
         for asker, decisions in news.items():
             writer = run if asker is state else Run(asker, run.config)
+            await run.config.journal.claim(asker.id)
             for event in (Resumed(asker.budget), *decisions):
                 writer.record(event)
             await writer.commit()
+            if writer is not run:
+                await run.config.journal.release(asker.id)
         return bool(news)
 
     def _decision(self, state: State, progress: CallState) -> Decided | None:
@@ -152,7 +163,7 @@ class _Playback(Effects):
     async def complete(self, run: Run, request: Request, on_text: OnText | None) -> Reply:
         state, tape = run.state, self.tapes.get(run.state.id)
         if not (tape and tape.exchanges):
-            if tape and tape.state.recalled and state.reply:
+            if tape and tape.has_recalled and state.reply:
                 raise Stop("It had a memory then too, but no budget left to update it.")
             self._run_out(state, "today it makes a request that the recorded run did not")
         then, intent = tape.exchanges.popleft(), state.request
@@ -175,11 +186,11 @@ class _Playback(Effects):
     async def invoke(self, run: Run, job: ValidatedCall, context: Callable[[], Context]) -> Any:
         state, then = run.state, self.call_then(run.state.id, job.call.id)
         if not (then and then.started and then.finished):
-            self._run_out(state, f"today it would run {_spell(job.progress)}, which did not run")
+            self._run_out(state, f"today it would run {_spell(job.state)}, which did not run")
         if then.corrected and then.asked and then.asked.kind == "in_doubt":
-            job.progress.call, job.progress.corrected = then.call, True
-        if (then.call.name, then.call.arguments) != (job.call.name, job.progress.call.arguments):
-            self._differ(state, f"the call differs\n-{_spell(then)}\n+{_spell(job.progress)}")
+            job.state.call, job.state.corrected = then.call, True
+        if (then.call.name, then.call.arguments) != (job.call.name, job.state.call.arguments):
+            self._differ(state, f"the call differs\n-{_spell(then)}\n+{_spell(job.state)}")
         self.unplayed.pop((state.id, job.call.id), None)
         result, digest = then.finished, job.tool.digest
         settled = then.decided and then.decided.verdict == "settled"
@@ -245,7 +256,7 @@ def _names(model: Any) -> list[str]:
 class _Guard(NamedTuple):
     """What was recorded has passed a guard once. Only text that has changed passes it again."""
 
-    guard: Guard
+    guard: GuardFunction
     playback: _Playback
 
     def __call__(self, event: Any, about: Context) -> Any:
@@ -260,24 +271,3 @@ class _Guard(NamedTuple):
                 return self.guard(event, about)
             return event.replace(untrusted=result.untrusted)
         return event
-
-
-class _Scratch:
-    """As much of a journal as one run and its sub-agents need. It saves encoding each event."""
-
-    def __init__(self) -> None:
-        self._events: dict[str, list[Event]] = defaultdict(list)
-
-    async def append(self, events: Sequence[Event], *_: object) -> None:
-        self._events[events[0].run_id] += events
-
-    async def read(self, run_id: str, start: int = 0) -> list[Event]:
-        return self._events[run_id][start:]
-
-    async def claim(self, run_id: str) -> bool:
-        return True
-
-    async def asked_to_cancel(self, run_id: str) -> bool:
-        return False
-
-    release = asked_to_cancel

@@ -19,13 +19,14 @@ from plainloop.execute import finish
 from plainloop.extensions.subagents import Delegate
 from plainloop.journal import open_journal
 from plainloop.messages import Call
-from plainloop.run import Run
-from plainloop.runs.resume import continue_run
-from plainloop.runs.start import start_run
+from plainloop.run import Run, ValidatedCall
+from plainloop.runs.config import Host
+from plainloop.runs.resume import continue_run, occasion_of
+from plainloop.runs.start import RunOptions, start_run
 from plainloop.state import CallState, State
-from plainloop.tools.job import ValidatedCall
+from plainloop.tools.context import Context
 from plainloop.tools.render import render
-from plainloop.tools.tool import Context, Tool
+from plainloop.tools.tool import Tool
 
 RECORDED = "Accepted. The call was recorded, and has nothing to return."
 
@@ -43,12 +44,14 @@ class Stage(Paying):
 
     async def play(self, agent: Agent, deps: Any) -> State:
         case, journal = self.case, open_journal(":memory:")
-        agent = isolated(agent, wrap_member=self._member, journal=journal, effects=self)
-        agent.on_event = self.events.append
-        given = {"user": case.user, "deps": deps}
-        state = await start_run(agent, case.goal, None, history=case.history, **given)
+        staged = isolated(agent, wrap_member=self._member, journal=journal)
+        staged.on_event = self.events.append
+        host = Host(self)
+        options = RunOptions(history=case.history, user=case.user, deps=deps)
+        state = await start_run(staged, case.goal, host, options)
         while state.waits() and (decisions := self._decide(state)):
-            state = await continue_run(agent, state.id, by="evaluation", **decisions, **given)
+            occasion = occasion_of(state.id, {"by": "evaluation", "deps": deps, **decisions})  # type: ignore[typeddict-item]
+            state = await continue_run(staged, state.id, host, occasion)
         return state
 
     def unmade(self, state: State) -> list[ListedCall]:
@@ -61,14 +64,14 @@ class Stage(Paying):
             return None
         approve, deny = [], {}
         for prefix, _, progress in state.walk(open_only=True):
-            if asked := progress.waiting:
+            if (asked := progress.waiting) and asked.kind in ("approval", "in_doubt"):
                 listed = self._listing(progress.call, use=False)
                 if listed and listed.denied is not None:
                     deny[prefix + asked.id] = listed.denied
                     self._listing(progress.call)
                 else:
                     approve.append(prefix + asked.id)
-        return {"approve": approve, "deny": deny}
+        return {"approve": approve, "deny": deny} if approve or deny else None
 
     def _listing(self, call: Call, *, use: bool = True) -> ListedCall | None:
         tool = self.tools.get(call.name)
@@ -87,7 +90,7 @@ class Stage(Paying):
             return as_returned(job.tool, copy.deepcopy(listed.result))
         if listed and listed.error:
             raise ToolError(listed.error)
-        if job.tool.read_only and not job.progress.asked:
+        if job.tool.read_only and not job.state.asked:
             return await super().invoke(run, job, context)
         return job.result(RECORDED)
 

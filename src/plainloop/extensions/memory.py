@@ -11,10 +11,9 @@ from plainloop._util.json_repair import parse_json
 from plainloop._util.redaction import describe
 from plainloop._util.text import head, measure
 from plainloop.errors import SetupError
-from plainloop.events import Aside, Note, Recalled, Remembered
-from plainloop.extension import Extension
-from plainloop.loop import request
-from plainloop.run import Run
+from plainloop.events import Aside, Event, Note, Recalled, Remembered
+from plainloop.loop import choose_model, request
+from plainloop.run import Extension, Run
 from plainloop.tools.schema import validator_for_type
 
 log = logging.getLogger("plainloop")
@@ -69,15 +68,39 @@ class _Extraction(msgspec.Struct):
     facts: list[_Fact]
 
 
-class Remembering(Extension):
+class Remembering(Extension[frozenset[type[Event]]]):
+    """Its fold is the kinds of its own events that the run has had."""
+
     def __init__(self, memory: Any) -> None:
         if not (hasattr(memory, "remember") and hasattr(memory, "recall")):
             raise SetupError("memory must be a Memory(), or have remember and recall methods.")
         self.memory = memory
 
+    def initial(self) -> frozenset[type[Event]]:
+        return frozenset()
+
+    def fold(self, folded: frozenset[type[Event]], event: Event) -> frozenset[type[Event]]:
+        return folded | {type(event)} if isinstance(event, Recalled | Remembered) else folded
+
+    async def check_start(self, user: str | None) -> None:
+        if user is None and hasattr(self.memory, "ahas_users") and await self.memory.ahas_users():
+            raise SetupError(
+                "This memory holds named users, so say whose run it is: user=, or --user."
+            )
+
+    async def aclose(self) -> None:
+        if close := getattr(self.memory, "aclose", None):
+            await close()
+
     async def before(self, run: Run) -> None:
         state = run.state
-        if state.recalled or not state.goal or state.conversation.messages[-1].source != "goal":
+        if _is_anonymous_client(run):
+            return
+        if (
+            Recalled in run.folded(self)
+            or not state.goal
+            or state.conversation.messages[-1].source != "goal"
+        ):
             return
         await run.commit()
         try:
@@ -95,16 +118,18 @@ class Remembering(Extension):
     async def after(self, run: Run) -> None:
         state = run.state
         # A sub-agent's goal is a model's words, not the user's.
-        if state.remembered or not state.goal or state.started.parent:
+        if Remembered in run.folded(self) or state.started.parent or _is_anonymous_client(run):
+            return
+        if not state.goal:
             return
         await run.commit()
         memory, kept = run.config.effects.memory(run, self.memory), []
         try:
-            if state.aside_reply is None:
+            if "memory" not in state.aside_replies:
                 aside = await self._aside(run, state.goal.text)
-                await run.choose_model()
+                await choose_model(run)
                 await request(run, aside)
-            for fact in _facts_in(state.aside_reply):
+            for fact in _facts_in(state.aside_replies.get("memory")):
                 await run.commit()
                 source = {"source": state.id} if hasattr(memory, "arelevant") else {}
                 user = state.started.user
@@ -148,6 +173,11 @@ class Remembering(Extension):
             notes=f"Keys in use: {', '.join(keys)}\n" if keys else "",
             output_schema=validator_for_type(_Extraction).schema,
         )
+
+
+def _is_anonymous_client(run: Run) -> bool:
+    """Tell whether the caller is one of a server's clients, who would all share one memory."""
+    return run.top.state.started.served and run.context.user is None
 
 
 def _note(fact: Any) -> Note:

@@ -1,17 +1,11 @@
 """Plan and execute: `Agent(plan=True)`. The model plans, and the runtime holds it to the plan."""
 
-from typing import TYPE_CHECKING
-
 from plainloop.errors import Stop
-from plainloop.events import CallFinished, Noted, Planned, PlanStep
-from plainloop.extension import Extension
+from plainloop.events import CallFinished, Event, Planned, PlanStep
+from plainloop.execute import ManagedTool
 from plainloop.messages import Call
-from plainloop.state import State
-from plainloop.tools.builtin import ManagedTool
+from plainloop.run import Extension, Run
 from plainloop.tools.tool import Tool
-
-if TYPE_CHECKING:
-    from plainloop.run import Run
 
 MAX_REVISIONS = 3
 MAX_STEPS = 50
@@ -26,31 +20,7 @@ RULES = (
 REVISE = "Call write_plan with the steps that are left, or escalate."
 
 
-async def _write_plan(run: "Run", call: Call, /, steps: list[str]) -> None:
-    old = run.state.plan
-    if old and old.revisions >= MAX_REVISIONS:
-        run.record(CallFinished(call.id, call.name, "A person was told.", "refused"))
-        run.record(old.replace(revisions=0))  # if they resume the run, it may revise again
-        raise Stop(f"The plan was revised {MAX_REVISIONS} times, and still does not work.", "asked")
-    past = [step for step in old.steps if step.status != "to do"] if old else []
-    _update(run, call, Planned((*past, *map(PlanStep, steps)), old.revisions + 1 if old else 0))
-
-
-async def _finish_step(run: "Run", call: Call, /, found: str, succeeded: bool) -> None:
-    plan = run.state.plan
-    assert plan  # see `refusal`
-    statuses = [step.status for step in plan.steps]
-    if "to do" not in statuses:
-        run.record(CallFinished(call.id, call.name, _next(plan), "refused"))
-        return
-    index = statuses.index("to do")
-    step = plan.steps[index].replace(status="done" if succeeded else "failed", found=f"({found})")
-    # The steps after a failed one rested on it, so they go.
-    later = plan.steps[index + 1 :] if succeeded else ()
-    _update(run, call, plan.replace(steps=(*plan.steps[:index], step, *later)))
-
-
-def _update(run: "Run", call: Call, plan: Planned) -> None:
+def _update(run: Run, call: Call, plan: Planned) -> None:
     run.record(plan)
     run.record(CallFinished(call.id, call.name, _next(plan), "runtime"))
 
@@ -66,7 +36,7 @@ def _has_failed(plan: Planned) -> bool:
     return plan.steps[-1].status == "failed"
 
 
-class Planning(Extension):
+class Planning(Extension[Planned | None]):
     def __init__(self) -> None:
         steps = {"type": "array", "items": {"type": "string"}, "minItems": 1, "maxItems": MAX_STEPS}
         check = {
@@ -86,25 +56,55 @@ class Planning(Extension):
                     "required": ["steps"],
                     "additionalProperties": False,
                 },
-                _write_plan,
+                self._write_plan,
             ),
             ManagedTool(
                 "finish_step",
                 "Report on the current step of the plan.",
                 {"properties": check, "required": list(check), "additionalProperties": False},
-                _finish_step,
+                self._finish_step,
             ),
         )
 
-    def refusal(self, state: State, tool: Tool) -> str | None:
-        if tool.builtin or tool is self.tools[0]:
-            return None
-        if state.plan is None:
-            return "Call write_plan first."
-        return REVISE if _has_failed(state.plan) else None
+    def fold(self, folded: Planned | None, event: Event) -> Planned | None:
+        return event if isinstance(event, Planned) else folded
 
-    def objection(self, state: State) -> Noted | None:
-        plan = state.plan
-        if plan and plan.steps[-1].status == "to do" and not state.repeats.answer_only:
-            return Noted("unfinished", f"The plan is not finished. {_next(plan)} Then finish_step.")
+    def check_call(self, run: Run, call: Call, tool: Tool) -> str | None:
+        if tool.builtin or tool.name == "write_plan":
+            return None
+        plan = run.folded(self)
+        if plan is None:
+            return "Call write_plan first."
+        return REVISE if _has_failed(plan) else None
+
+    def check_answer(self, run: Run) -> str | None:
+        plan = run.folded(self)
+        if plan and plan.steps[-1].status == "to do" and not run.state.loops.answer_only:
+            return f"The plan is not finished. {_next(plan)} Then finish_step."
         return None
+
+    async def _write_plan(self, run: Run, call: Call, /, steps: list[str]) -> None:
+        old = run.folded(self)
+        if old and old.revisions >= MAX_REVISIONS:
+            run.record(CallFinished(call.id, call.name, "A person was told.", "refused"))
+            run.record(old.replace(revisions=0))  # if they resume the run, it may revise again
+            raise Stop(
+                f"The plan was revised {MAX_REVISIONS} times, and still does not work.", "asked"
+            )
+        past = [step for step in old.steps if step.status != "to do"] if old else []
+        _update(run, call, Planned((*past, *map(PlanStep, steps)), old.revisions + 1 if old else 0))
+
+    async def _finish_step(self, run: Run, call: Call, /, found: str, succeeded: bool) -> None:
+        plan = run.folded(self)
+        assert plan  # see `check_call`
+        statuses = [step.status for step in plan.steps]
+        if "to do" not in statuses:
+            run.record(CallFinished(call.id, call.name, _next(plan), "refused"))
+            return
+        index = statuses.index("to do")
+        step = plan.steps[index].replace(
+            status="done" if succeeded else "failed", found=f"({found})"
+        )
+        # The steps after a failed one rested on it, so they go.
+        later = plan.steps[index + 1 :] if succeeded else ()
+        _update(run, call, plan.replace(steps=(*plan.steps[:index], step, *later)))

@@ -15,7 +15,8 @@ _NO_SETUP = Setup({})
 
 
 def encode(events: Sequence[Event]) -> tuple[bytes, tuple[str, bytes] | None]:
-    """The JSON of one commit, and the digest and JSON of the setup in it, if there is one."""
+    """Encode one commit, and apart from it the setup in it, if any, with its digest."""
+    # Only the first: a second in one commit is rare, and stays where it is.
     for index, event in enumerate(events):
         if type(event) is Configured:
             setup = event.setup.json
@@ -30,7 +31,7 @@ def _digest(setup: bytes) -> str:
 
 
 def decode(commits: Iterable[tuple[bytes, bytes | None]]) -> list[Event]:
-    """From pairs of a commit's JSON and its setup's."""
+    """Decode pairs of a commit's JSON and its setup's."""
     events: list[Event] = []
     setups: dict[bytes, Setup] = {}
     try:

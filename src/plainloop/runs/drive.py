@@ -1,116 +1,126 @@
-"""Around the loop: driving a run within its time, cancelling it, and ending it well."""
+"""Around the loop: beginning a run, driving it within its time, and ending it well."""
 
 import asyncio
 import contextlib
 import contextvars
 import logging
-from collections.abc import Awaitable, Callable
 
 from plainloop import budget, gate
+from plainloop._util.redaction import describe
 from plainloop._util.text import encodable
-from plainloop.errors import RunBusy, SetupError, Stop, StoreError
-from plainloop.events import Ended, Queued, Resumed
-from plainloop.journal import Journal, RunRecord
+from plainloop.errors import RunBusy, Stop, StoreError
+from plainloop.events import (
+    Budget,
+    CaughtUp,
+    Configured,
+    Decided,
+    Ended,
+    Goal,
+    Queued,
+    Resumed,
+    Started,
+)
 from plainloop.loop import loop
-from plainloop.run import Run, RunConfig
-from plainloop.runs import cache, summary
-from plainloop.runs.load import claimed, load_state, unknown_run
-from plainloop.state import State
+from plainloop.run import Run
+from plainloop.runs import cache
+from plainloop.runs.linking import reply_records
+from plainloop.runs.summary import summarize
+from plainloop.state import UNKNOWN, State
 
 log = logging.getLogger("plainloop")
 
 CANCEL_POLL_SECONDS = 1.5  # for word from another process; a write always looks first
-
-_watchers: "dict[str, _CancelWatcher]" = {}  # of the runs in this process
-_driving = contextvars.ContextVar("plainloop_run", default="")
+WRITE_GRACE_SECONDS = 60  # past max_seconds, for a write whose tool has no timeout
 
 CANCELLED = Ended("escalated", "cancelled", "It was cancelled.")
 SUPERSEDED = Ended("escalated", "superseded", "A later message on its thread took its place.")
 
-
-async def end_run(run: Run, ended: Ended) -> None:
-    run.record(ended)
-    await run.commit()
-    if ended.outcome == "escalated" and not run.state.started.parent:
-        log.warning("%s", summary.write(run.state))
+watchdogs: "dict[str, Watchdog]" = {}  # of the runs in this process
+driving = contextvars.ContextVar(
+    "plainloop_run", default=""
+)  # the top run that this task works for
 
 
-async def end_from_outside(state: State, config: RunConfig, ended: Ended) -> None:
-    """End a claimed run that nobody is working on, and its sub-agents."""
-    run = Run(state, config)
-    run.record(Resumed(state.budget))
-    for progress in list(state.open_calls.values()):
-        if progress.child and not progress.child.is_final:
-            async with claimed(config.journal, progress.child.id) as child:
-                await end_from_outside(child, config, ended)
-            state.adopt(progress, child)
-        if ended.reason == "superseded":
-            why = "It was withdrawn, because the user sent a new message first."
-            # The tool may be gone, so a result that a person recorded is taken for untrusted.
-            run.record(gate.close(progress, why, untrusted=True))
-    await end_run(run, ended)
+def begin(run: Run, started: Started, goal: Goal | None, news: CaughtUp | None = None) -> None:
+    """Record a run's first events. A goal that a guard stopped is not among them."""
+    run.record(started)
+    run.record(Configured(run.toolset.setup_with(started.history)))
+    if news:
+        run.record(news)
+    if goal:
+        run.record(goal)
 
 
-async def cancel_run(config: RunConfig, run_id: str) -> State:
-    if not (records := await config.journal.runs(id=run_id)):
-        raise unknown_run(run_id)
-    if records[0].parent:
-        raise SetupError(f"Run {run_id} is a sub-agent's: cancel {records[0].parent} instead.")
-    if _driving.get() == run_id:  # from its own tool or watcher, which it would wait for
-        await config.journal.ask_to_cancel(run_id)
-        return await load_state(config.journal, run_id)
-    for _ in range(20):  # again and again, since a change of holder clears the word
-        await config.journal.ask_to_cancel(run_id)
-        if watcher := _watchers.get(run_id):
-            watcher.alert()
-        with contextlib.suppress(RunBusy):
-            async with claimed(config.journal, run_id, 0.5) as state:
-                if not state.ended or state.waits():
-                    await end_from_outside(state, config, CANCELLED)
-                return state
-    raise RunBusy(f"The process that has run {run_id} does not respond: stop that process.")
+def resumption(state: State, new_budget: Budget | None = None) -> Resumed:
+    """Make the event that opens a run again, with a count of its crashes at the same point."""
+    progress = state.total().steps + sum(bool(call.finished) for *_, call in state.walk())
+    last = state.resumed
+    crashes = 0
+    if not (state.ended or state.queued):
+        crashes = 1 + (last.crashes if last and last.progress == progress else 0)
+    return Resumed(new_budget or state.budget, crashes, progress)
 
 
-async def delete_runs(journal: Journal, records: list[RunRecord]) -> None:
-    if parent := next((record.parent for record in records if record.parent), None):
-        raise SetupError(f"A sub-agent's run goes with its parent's: delete {parent} instead.")
-    await journal.delete([record.id for record in records])
+def record_setup(run: Run) -> None:
+    """Record the instructions and tools again, if they have changed."""
+    setup = run.toolset.setup_with(run.state.started.history)
+    if setup != run.state.conversation.setup and not run.state.closed:
+        run.record(Configured(setup))
 
 
-async def run_to_end(run: Run, think: Callable[[Run], Awaitable[None]]) -> Stop | None:
+async def run_to_end(run: Run) -> Stop | None:
     """Run the loop within its time, and record how it ended, whatever that was."""
-    state, outcome = run.state, None
-    deadline = asyncio.timeout(state.budget.max_seconds - run.seconds)
-    watcher, stop = _CancelWatcher(run, deadline), None
-    outer = _driving.set(state.id)
+    state, outcome, stop = run.state, None, None
+    deadline = asyncio.timeout(None)
+    watchdog = Watchdog(run, deadline)
+    outer = driving.set(run.top.state.id)
     try:
         async with deadline:
-            for extension in run.toolset.extensions:
+            for extension in () if state.closed else run.config.extensions:
                 await extension.before(run)
-            outcome = await loop(run, think)
-            if outcome == "done":
-                for extension in run.toolset.extensions:
-                    await extension.after(run)
+            outcome = await loop(run)
+            if outcome == "done" and not state.closed:
+                await _after_answer(run)
     except Stop as stopped:
         stop = stopped
-    except TimeoutError:
-        cancelled = Stop(CANCELLED.detail, "cancelled")
-        stop = cancelled if watcher.cancelled else budget.out_of_time(state.budget)
     except (asyncio.CancelledError, KeyboardInterrupt):
         with contextlib.suppress(StoreError, RunBusy):  # then it resumes as after a crash
-            if run.config.effects.leaving and not (outcome or state.started.parent):
-                run.record(Queued())
-                await run.commit()
-            else:
-                await end_run(run, Ended(outcome) if outcome else CANCELLED)
+            await _interrupted(run, Ended(outcome) if outcome else None)
         raise
+    except (StoreError, RunBusy):
+        raise
+    except Exception as error:
+        stop = watchdog.stop if deadline.expired() else _failure(error)
     finally:
-        watcher.stop()
-        _driving.reset(outer)
-    gate.ask_about_interrupted_writes(run)
+        watchdog.close()
+        driving.reset(outer)
     await end_run(run, Ended(outcome) if outcome else stopped_by(stop))
-    cache.keep(state)
+    if state.started.thread is not None or not state.is_final:
+        cache.keep(state)
     return stop
+
+
+async def _after_answer(run: Run) -> None:
+    for extension in run.config.extensions:
+        try:
+            await extension.after(run)
+        except (StoreError, RunBusy):
+            raise
+        except Exception as error:
+            log.warning("Run %s keeps its answer, despite %s", run.state.id, describe(error))
+
+
+async def _interrupted(run: Run, ended: Ended | None) -> None:
+    if run.config.effects.leaving and not (ended or run.above):
+        run.record(Queued())  # for the next worker, or the server's next start
+        await run.commit()
+    else:
+        await end_run(run, ended or CANCELLED)
+
+
+def _failure(error: Exception) -> Stop:
+    log.exception("An extension failed, so the run stops.")
+    return Stop(f"It failed with {describe(error)}", "error")
 
 
 def stopped_by(stop: Stop | None) -> Ended:
@@ -118,34 +128,87 @@ def stopped_by(stop: Stop | None) -> Ended:
     return Ended("escalated", stop.reason, encodable(str(stop)))
 
 
-class _CancelWatcher:
-    """Looks for word from `Agent.cancel`. It is a timer, so that a short run pays nothing."""
+async def end_run(run: Run, ended: Ended) -> None:
+    """Record the end. Each write that was cut off becomes an open item first."""
+    state = run.state
+    is_handed_over = run.config.effects.leaving and run.above
+    for call in state.open_calls.values():
+        item = call.waiting
+        tool = run.toolset.tools.get(call.call.name)
+        if call.in_doubt and not (item or gate.is_safe_to_repeat(call, tool)):
+            run.ask(call, "in_doubt", UNKNOWN)
+        is_wait = item is not None and item.kind in ("question", "event", "timer")
+        if item and is_wait and ended.reason == "cancelled" and not is_handed_over:
+            run.record(Decided(item.id, "withdrawn", text="The run was cancelled."))
+    was_closed = state.closed
+    run.record(was_closed or ended)
+    if _may_come_back(state) and not (run.above or was_closed):
+        run.replies += reply_records(state)
+    await run.commit()
+    if ended.outcome == "escalated" and not (run.above or was_closed):
+        log.warning("%s", summarize(state))
+
+
+def _may_come_back(state: State) -> bool:
+    """Tell whether a later `history` would have anything to learn by finding this run."""
+    started = state.started
+    has_calls = any(call.write or call.asked or call.child for call in state.calls.values())
+    inherits = started.conversation or state.conversation.handoffs
+    return bool(has_calls or inherits or started.served) and not state.unstarted
+
+
+class Watchdog:
+    """Cuts a run off when its time is up or it is cancelled. A short run only pays for a timer."""
 
     def __init__(self, run: Run, deadline: asyncio.Timeout) -> None:
-        self.cancelled = False
-        self._run, self._deadline, self._loop = run, deadline, asyncio.get_running_loop()
-        self._next: asyncio.TimerHandle | asyncio.Task[None]
-        self._next = self._loop.call_later(CANCEL_POLL_SECONDS, self._look)
-        _watchers[run.state.id] = self
+        self.stop: Stop | None = None  # why it has cut the run off
+        self.run = run
+        self.task = asyncio.current_task()
+        self._deadline = deadline
+        self._loop = asyncio.get_running_loop()
+        self._poll: asyncio.Task[None] | None = None
+        self._timer = self._loop.call_later(self._next_check(), self._check)
+        watchdogs[run.state.id] = self
 
-    def stop(self) -> None:
-        _watchers.pop(self._run.state.id, None)
-        self._next.cancel()
+    def close(self) -> None:
+        watchdogs.pop(self.run.state.id, None)
+        self._timer.cancel()
+        if self._poll:
+            self._poll.cancel()
 
     def alert(self) -> None:
-        """From any thread: look now."""
+        """Have it look now. Any thread may call this."""
         with contextlib.suppress(RuntimeError):  # its loop has closed
-            self._loop.call_soon_threadsafe(self._look)
+            self._loop.call_soon_threadsafe(self._check)
 
-    def _look(self) -> None:
-        if _watchers.get(self._run.state.id) is self:
-            self._next.cancel()
-            self._next = self._loop.create_task(self._watch())
+    def _next_check(self) -> float:
+        left = self.run.state.budget.max_seconds - self.run.seconds
+        return min(CANCEL_POLL_SECONDS, left if left > 0 else 0.05)
 
-    async def _watch(self) -> None:
-        with contextlib.suppress(StoreError):  # the run's next commit reports it
-            while not await self._run.config.journal.asked_to_cancel(self._run.state.id):
-                await asyncio.sleep(CANCEL_POLL_SECONDS)
-            if not self._deadline.expired():
-                self.cancelled = True
-                self._deadline.reschedule(0)
+    def _check(self) -> None:
+        run = self.run
+        if watchdogs.get(run.state.id) is not self:
+            return
+        # A write that was cut off would be a doubt of our own making, so it may run to its timeout.
+        writing = run.team.writing
+        grace = (writing.timeout or WRITE_GRACE_SECONDS) + 1 if writing else 0
+        if run.seconds >= run.state.budget.max_seconds + grace:
+            self._cut_off(budget.out_of_time(run.state.budget))
+            return
+        self._timer.cancel()
+        self._timer = self._loop.call_later(self._next_check(), self._check)
+        if not run.above and (self._poll is None or self._poll.done()):
+            self._poll = self._loop.create_task(self._look_for_cancel())
+
+    async def _look_for_cancel(self) -> None:
+        try:
+            await self.run.check_mail()
+        except Stop as cancelled:
+            self._cut_off(cancelled)
+        except StoreError:
+            return  # the run's next commit reports it
+
+    def _cut_off(self, stop: Stop) -> None:
+        if not self.stop:
+            self.stop = stop
+            self._deadline.reschedule(0)

@@ -1,94 +1,83 @@
 """OpenAI-style messages, in and out, for users who keep their conversations elsewhere."""
 
-import base64
-from collections.abc import Iterable, Mapping, Sequence
-from os import PathLike
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 
-from plainloop._util.text import encodable
 from plainloop.errors import SetupError
-from plainloop.messages import Call, Media, Message, parsed, safe_name, with_distinct_ids
-
-Content = str | Sequence[str | Media | PathLike[str] | Mapping[str, Any]]
+from plainloop.messages import (
+    Call,
+    Media,
+    Message,
+    parsed,
+    read_content,
+    safe_name,
+    with_distinct_ids,
+)
+from plainloop.runs.result import is_notice
+from plainloop.state import UNKNOWN
 
 NO_RESULT = "No result was recorded: the call may or may not have taken effect."
 
 
-def read_content(content: Content) -> tuple[str, tuple[Media, ...]]:
-    """Text, or a list of texts, Media, file paths and OpenAI-style parts."""
-    parts = [_part(part) for part in (content if isinstance(content, list | tuple) else [content])]
-    text = "\n".join(part for part in parts if isinstance(part, str))
-    return encodable(text), tuple(part for part in parts if isinstance(part, Media))
-
-
-def _part(part: Any) -> str | Media:
-    if isinstance(part, str | Media):
-        return part
-    if isinstance(part, PathLike):
-        try:
-            return Media.from_file(part)
-        except OSError as error:
-            raise SetupError(f"Cannot attach {part} ({error.strerror}): check the path.") from None
-    match part:
-        case {"text": str(text)} | {"refusal": str(text)}:
-            return text
-        case {"image_url": {"url": str(url)}} | {"file": {"file_data": str(url)}}:
-            kind, found, data = url.removeprefix("data:").partition(";base64,")
-            if not found:
-                raise SetupError(
-                    "Attach the file itself, as Media or a data: URL, not a link to it."
-                )
-            name = file.get("filename") if isinstance(file := part.get("file"), dict) else None
-            try:
-                content = base64.b64decode(data)
-            except ValueError:
-                raise SetupError("An attachment's data is not base64: encode it again.") from None
-            return Media(content, kind, str(name or ""))
-    raise SetupError(f"A message holds text, Media or file paths, not {type(part).__name__}.")
-
-
 def read_history(history: Iterable[Any]) -> tuple[Message, ...]:
-    """As messages that a strict provider accepts: each call has its result, under a distinct id."""
-    messages: list[Message] = []
-    taken: set[str] = set()
-    unanswered: list[tuple[object, Call]] = []  # with the id that the history gave each
+    """Read messages as a strict provider wants them: each call with its result, under its own id.
 
-    def close_turn() -> None:
-        messages.extend(
-            Message("tool", NO_RESULT, "history", (), c.id, False) for _, c in unanswered
-        )
-        unanswered.clear()
-
+    A message is not `ok` if it leaves a call's outcome unknown, or is our notice and no answer.
+    """
+    reader = _Reader()
     for index, given in enumerate(history):
         try:
-            item = given.model_dump() if hasattr(given, "model_dump") else given
-            role: Any = "system" if item["role"] == "developer" else item["role"]
-            text, media = read_content(item.get("content") or "")
-            if role == "tool":
-                ids = [given_id for given_id, _ in unanswered]
-                if item.get("tool_call_id") not in ids:
-                    raise ValueError("no call just before it has its tool_call_id")
-                _, call = unanswered.pop(ids.index(item.get("tool_call_id")))
-                messages.append(
-                    Message("tool", text or "(empty)", "history", (), call.id, True, media)
-                )
-                continue
-            if role not in ("system", "user", "assistant"):
-                raise ValueError(f"there is no role {role!r}")
-            close_turn()
-            given_calls = item.get("tool_calls") or []
-            calls = with_distinct_ids(list(map(_call, given_calls)), taken)
-            taken.update(call.id for call in calls)
-            unanswered.extend(zip((c.get("id") for c in given_calls), calls, strict=True))
-            if text or media or calls:
-                messages.append(Message(role, text, "history", calls, media=media))
+            reader.read(given.model_dump() if hasattr(given, "model_dump") else given)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             problem = f"history[{index}] is not an OpenAI-style message ({error})."
             raise SetupError(problem) from None
-    close_turn()
-    return tuple(messages)
+    reader.close_turn()
+    return tuple(reader.messages)
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+        self._taken: set[str] = set()
+        # The latest turn's calls that have no result yet, by the id that the history gave each.
+        self._unanswered: dict[object, deque[Call]] = defaultdict(deque)
+
+    def read(self, item: Mapping[str, Any]) -> None:
+        role: Any = "system" if item["role"] == "developer" else item["role"]
+        text, media = read_content(item.get("content") or "")
+        if role == "tool":
+            self._read_result(item.get("tool_call_id"), text, media)
+            return
+        if role not in ("system", "user", "assistant"):
+            raise ValueError(f"there is no role {role!r}")
+        self.close_turn()
+        given_calls = item.get("tool_calls") or []
+        calls = with_distinct_ids(list(map(_call, given_calls)), self._taken)
+        for given, call in zip(given_calls, calls, strict=True):
+            self._taken.add(call.id)
+            self._unanswered[given.get("id")].append(call)
+        if text or media or calls:
+            ok = not (role == "assistant" and is_notice(text))
+            self.messages.append(Message(role, text, "history", calls, ok=ok, media=media))
+
+    def close_turn(self) -> None:
+        for calls in self._unanswered.values():
+            for call in calls:
+                self.messages.append(
+                    Message("tool", NO_RESULT, "history", call_id=call.id, ok=False)
+                )
+        self._unanswered.clear()
+
+    def _read_result(self, given_id: object, text: str, media: tuple[Media, ...]) -> None:
+        if not self._unanswered[given_id]:
+            raise ValueError("no call just before it has its tool_call_id")
+        call = self._unanswered[given_id].popleft()
+        ok = UNKNOWN not in text and NO_RESULT not in text
+        result = Message("tool", text or "(empty)", "history", call_id=call.id, ok=ok, media=media)
+        self.messages.append(result)
 
 
 def _call(item: Mapping[str, Any]) -> Call:

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator
 
 from plainloop.errors import RunBusy, UnknownRun
 from plainloop.events import Ended, Event, Started
-from plainloop.journal import Journal
 from plainloop.prompt import Conversation
+from plainloop.protocols import Journal, RunRecord
 from plainloop.runs import cache
 from plainloop.state import State, fold
 
@@ -23,39 +23,47 @@ async def read_events(journal: Journal, run_id: str) -> list[Event]:
 
 
 async def read_with_thread(journal: Journal, run_id: str) -> list[Event]:
-    """A run's events, after those of the earlier runs that its conversation still holds."""
+    """Read a run's events, after those of the earlier runs that its conversation still holds."""
     started = _start_among(events := await read_events(journal, run_id))
     return await journal.read_earlier(started) + events if started else events
 
 
 async def load_state(journal: Journal, run_id: str, *, to_go_on: bool = False) -> State:
-    """A run's state, with its sub-agents'. Only one that was loaded `to_go_on` may be changed."""
+    """Load a run's state with its sub-agents'. Only one loaded `to_go_on` may be changed."""
     kept = cache.get(run_id) if isinstance(run_id, str) else None
     if not (state := await _brought_up_to_date(journal, kept, take_cache=to_go_on)):
         started = _start_among(events := await read_events(journal, run_id))
         state = fold(events, await conversation_before(journal, started) if started else None)
-    for progress in state.calls.values():
-        if progress.started and progress.started.child and not progress.child:
+    for call in state.calls.values():
+        if call.started and call.started.child and not call.child:
             with contextlib.suppress(UnknownRun):  # a crash came before its first event
-                child = await load_state(journal, progress.started.child, to_go_on=to_go_on)
-                state.adopt(progress, child)
+                child = await load_state(journal, call.started.child, to_go_on=to_go_on)
+                state.adopt(call, child)
     if not to_go_on:
         cache.keep(state)
     return state
 
 
 async def conversation_before(journal: Journal, started: Started) -> Conversation:
-    """What the earlier runs of its thread leave to a run."""
+    """Rebuild what the earlier runs of its thread leave to a run."""
     kept = cache.turn_before(started)
     same_start = kept and kept.started.since == started.since
     if state := await _brought_up_to_date(journal, kept if same_start else None):
-        return state.conversation
-    earlier = await journal.read_earlier(started)
-    return fold(earlier).conversation if earlier else Conversation()
+        return left_to_thread(state)
+    conversation = Conversation()
+    if earlier := await journal.read_earlier(started):
+        fold(earlier, conversation)
+    return conversation
+
+
+def left_to_thread(state: State) -> Conversation:
+    """Return the conversation that the next turn goes on with. The state must be one's own."""
+    shared = state.conversation.left_to_thread
+    return shared.copy() if shared else state.conversation
 
 
 def _start_among(events: list[Event]) -> Started | None:
-    """Only that of a run which draws on earlier ones."""
+    """Find the run's start, if it draws on earlier runs."""
     started = next((event for event in events if isinstance(event, Started)), None)
     return started if started and started.turn > started.since else None
 
@@ -63,7 +71,7 @@ def _start_among(events: list[Event]) -> Started | None:
 async def _brought_up_to_date(
     journal: Journal, kept: State | None, *, take_cache: bool = False
 ) -> State | None:
-    """A copy, if this journal has its last event and all of the earlier runs that went into it."""
+    """Copy a cached state and update it, if this journal has all that went into it."""
     if not kept or kept.unstarted:
         return None
     events, started = await journal.read(kept.id, max(kept.seq - OVERLAP, 0)), kept.started
@@ -72,7 +80,7 @@ async def _brought_up_to_date(
     earlier = started.turn - started.since
     if earlier and await journal.count_earlier(started) != earlier:
         return None
-    state = cache.copy_of(kept)
+    state = kept.copy()
     if take_cache:
         state.conversation.cache, kept.conversation.cache = kept.conversation.cache, {}
     for event in events:
@@ -95,7 +103,7 @@ async def claimed(
         if not await journal.runs(id=run_id):
             raise unknown_run(run_id)
         if time.monotonic() >= give_up:
-            raise RunBusy(f"Run {run_id} is in progress: wait for its result, or cancel it.")
+            raise RunBusy(f"Run {run_id} is in call: wait for its result, or cancel it.")
         await asyncio.sleep(pause := min(pause * 2, 0.05))
     try:
         yield await load_state(journal, run_id, to_go_on=True)
@@ -106,16 +114,36 @@ async def claimed(
 async def follow_events(
     journal: Journal, run_id: str, start: int = 0
 ) -> AsyncIterator[list[Event]]:
-    """A run's events from `seq == start`, as any process adds them, until it has ended."""
+    """Yield a run's events from `seq == start`, as any process adds them, until it has ended."""
     events = await journal.read(run_id, start) if start > 0 else []
     if not events or events[0].seq != start:  # it is inside a commit, or past the end
         events = await read_events(journal, run_id)
-    yield [event for event in events if event.seq >= start]
     last, pause = events[-1], 0.005
+    news = [event for event in events if event.seq >= start]
     while not isinstance(last, Ended):
-        await asyncio.sleep(pause := min(pause * 1.5, 0.2))
-        if events := await journal.read(run_id, last.seq + 1):
-            yield events
-            last, pause = events[-1], 0.005
-        elif not await journal.runs(id=run_id):
-            raise unknown_run(run_id)
+        yield news
+        while not (news := await journal.read(run_id, last.seq + 1)):
+            if not await journal.runs(id=run_id):
+                raise unknown_run(run_id)
+            await asyncio.sleep(pause := min(pause * 1.5, 0.2))
+        last, pause = news[-1], 0.005
+    if not last.forwarded_to:
+        yield news
+        return
+    yield news[:-1]
+    async for events in follow_events(journal, *last.forwarded_to):
+        yield events
+
+
+async def load_outcome(journal: Journal, run_id: str) -> State:
+    """Load a run; or, if its goal answered another's question, the run that went on with it."""
+    state = await load_state(journal, run_id)
+    if state.ended and state.ended.forwarded_to:
+        return await load_state(journal, state.ended.forwarded_to[0])
+    return state
+
+
+async def find_run(journal: Journal, run_id: str, user: str | None = None) -> RunRecord:
+    if not (isinstance(run_id, str) and (found := await journal.runs(id=run_id, user=user))):
+        raise unknown_run(run_id)
+    return found[0]

@@ -6,12 +6,14 @@ from typing import Any, Literal
 
 import msgspec
 
-from plainloop._util.text import format_call
-from plainloop.errors import Reason
-from plainloop.events import Ended, Outcome, Question
+from plainloop.errors import Reason, SetupError
+from plainloop.events import Ended, Outcome
+from plainloop.items import pending_items
 from plainloop.messages import Json, Message, Usage, Value, as_openai
 from plainloop.prompt import UNTRUSTED_HEADING
-from plainloop.runs import summary
+from plainloop.protocols import Pending
+from plainloop.runs.config import Definition, members_of
+from plainloop.runs.summary import summarize
 from plainloop.state import CallState, State
 from plainloop.tools.render import render
 from plainloop.tools.schema import Output
@@ -20,6 +22,7 @@ _CHINESE = re.compile("[\u4e00-\u9fff]")
 _NOTICES = {
     "running": ("We are still working on this.", "正在处理，请稍候。"),
     "pending": ("This is waiting for a person to confirm it.", "此事需要人工确认，请稍候。"),
+    "confirm": ("This is waiting for you to confirm it.", "此事需要您确认。"),
     "escalated": (
         "Sorry, this could not be completed. A person will need to look at it.",
         "抱歉，此事未能完成，需要转人工处理。",
@@ -36,116 +39,145 @@ class Action(Value, frozen=True, omit_defaults=False, repr_omit_defaults=False):
     ok: bool
 
 
-class Pending(Value, frozen=True):
-    """A call that waits for a person. `str()` of it is the exact call."""
-
-    id: str
-    name: str
-    arguments: Json
-    kind: Question
-    why: str
-    run_id: str
-
-    def __str__(self) -> str:
-        return format_call(self.name, self.arguments)
-
-    def __hash__(self) -> int:  # so that it can be a key of approve= or deny=
-        return hash((self.run_id, self.id))
-
-
 class Result:
     """`str(result)` is safe to show a customer. `summary` is for staff."""
 
-    def __init__(self, state: State, output: Output | None = None) -> None:
-        self._state, self._output = state, output
+    def __init__(
+        self, state: State, output: Output | None = None, pending: list[Pending] | None = None
+    ) -> None:
+        self._state = state
+        self._output = output
         ended, spent = state.ended, state.total()
         self.id: str = state.id
+        self.agent: str = (state.conversation.handoffs or [state.started.agent])[-1]
         self.outcome: Outcome | Literal["running"] = ended.outcome if ended else "running"
         self.reason: Reason | None = ended.reason if ended else None
         self.steps: int = spent.steps
         self.usage: Usage = spent.usage
         self.cost_cents: float | None = None if spent.unpriced else spent.cents
-        self.estimated: bool = spent.estimated  # some usage and cost is a bound, not a report
+        self.estimated: bool = spent.estimated  # some usage and cost was not reported
         self.seconds: float = state.seconds
+        if pending is not None:
+            self.pending = pending
 
     @cached_property
     def answer(self) -> Any:
         if self.outcome != "done":
             return None
-        try:
-            return self._output.parse(self._state.answer) if self._output else self._state.answer
-        except ValueError:  # the output type has changed since the run
+        if not self._output:
             return self._state.answer
+        try:
+            return self._output.parse(self._state.answer)
+        except ValueError as error:
+            raise SetupError(
+                f"The answer of run {self.id} does not fit today's output type ({error}): read "
+                "its text with str(result), or give the new fields defaults."
+            ) from None
 
     @cached_property
     def actions(self) -> list[Action]:
-        return [_action(progress) for *_, progress in self._state.walk() if progress.ran]
+        return [_action(call) for *_, call in self._state.walk() if call.ran]
 
     @cached_property
     def pending(self) -> list[Pending]:
-        found = []
-        for prefix, _, progress in self._state.walk(open_only=True):
-            if asked := progress.waiting:
-                name, arguments = progress.call.name, progress.call.copy().arguments
-                question = prefix + asked.id
-                found.append(Pending(question, name, arguments, asked.kind, asked.why, self.id))
-        return found
+        return pending_items(self._state)
 
     @cached_property
     def summary(self) -> str:
-        return summary.write(self._state)
+        return summarize(self._state)
 
     @cached_property
     def messages(self) -> list[Json]:
-        """The conversation in OpenAI's format, fit to pass back as `history`."""
+        """Give the conversation in OpenAI's format, fit to pass back as `history`."""
         state = self._state
         given = [message for message in state.started.history if message.role == "system"]
         warning = Message("system", UNTRUSTED_HEADING, "history")
         if state.conversation.untrusted and warning not in given:
             given.append(warning)
-        closing = [
-            progress.as_message()
-            for progress in state.turn_calls
-            if state.open_calls and not state.routed
-        ]
-        return list(map(as_openai, [*given, *state.conversation.messages, *closing]))
+        return list(map(as_openai, [*given, *closed_messages(state)]))
 
     def to_dict(self) -> Json:
-        """The fields as plain JSON values."""
-        names = "id outcome reason summary actions pending steps cost_cents estimated seconds"
+        """Give the fields as plain JSON values."""
+        names = "id agent outcome reason summary actions pending steps cost_cents estimated seconds"
         fields: Json = msgspec.to_builtins({name: getattr(self, name) for name in names.split()})
-        text, is_json, _ = render(self.answer)
+        text, is_json, _ = render(self._answer_or_text())
         answer = msgspec.json.decode(text) if is_json else text
         return fields | {"answer": answer, "usage": msgspec.structs.asdict(self.usage)}
 
     def as_event(self, ended: Ended | None = None) -> Ended:
-        """The event that ended the run, carrying this result."""
-        ended = ended or self._state.ended
-        assert ended
-        event = ended.replace()
+        """Return the event that ended the run, carrying this result."""
+        # A run that is scheduled for later has no end yet.
+        event = (ended or self._state.ended or Ended("pending", run_id=self.id)).replace()
         event.__dict__["result"] = self
         return event
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Result) and self.to_dict() == other.to_dict()
+        if not isinstance(other, Result):
+            return False
+        # An item is the same whatever has been said about it since.
+        mine, theirs = ({**each.to_dict(), "pending": each.pending} for each in (self, other))
+        return mine == theirs
 
     def __str__(self) -> str:
-        if self.outcome == "done":
-            return self._state.answer
-        goal = self._state.goal
-        return _NOTICES[self.outcome][bool(goal and _CHINESE.search(goal.text))]
+        return said_to_user(self._state)
 
     def __repr__(self) -> str:
         shown = {
-            "answer": self.answer,
+            "answer": self._answer_or_text(),
             "reason": self.reason,
             "pending": list(map(str, self.pending)),
         }
         more = "".join(f", {name}={value!r}" for name, value in shown.items() if value)
         return f"Result(id={self.id!r}, outcome={self.outcome!r}{more})"
 
+    def _answer_or_text(self) -> Any:
+        try:
+            return self.answer
+        except SetupError:
+            return self._state.answer
 
-def _action(progress: CallState) -> Action:
-    call, finished = progress.call.copy(), progress.finished
-    assert finished
-    return Action(call.name, call.arguments, finished.value, finished.ok)
+
+def result_of(agent: Definition, state: State, pending: list[Pending] | None = None) -> Result:
+    """Make a run's result, with the output type of the agent that answered."""
+    answering = agent if state.started.agent == agent.name else None
+    handoffs = state.conversation.handoffs
+    if answering and agent.name in handoffs:
+        for name in handoffs[handoffs.index(agent.name) + 1 :]:
+            members = members_of(answering.fixed_toolset if answering else None)
+            answering = next((each for each in members if each.name == name), None)
+    return Result(state, answering.output if answering else None, pending)
+
+
+def said_to_user(state: State) -> str:
+    """Return the answer, or the open questions, or a notice in the user's language."""
+    notice: str = state.ended.outcome if state.ended else "running"
+    if notice == "done":
+        return state.answer
+    if notice == "pending":
+        items = [call.waiting for *_, call in state.walk(open_only=True) if call.waiting]
+        if questions := [item.why for item in items if item.kind == "question"]:
+            return "\n".join(questions)
+        if any(item.approver == "user" for item in items):
+            notice = "confirm"
+        elif all(item.kind in ("event", "timer") for item in items):
+            notice = "running"
+    english, chinese = _NOTICES[notice]
+    return chinese if state.goal and _CHINESE.search(state.goal.text) else english
+
+
+def is_notice(text: str) -> bool:
+    return any(text in versions for versions in _NOTICES.values())
+
+
+def closed_messages(state: State) -> list[Message]:
+    """List the conversation's messages, with a result for each call that has none yet."""
+    conversation = state.conversation
+    if not state.is_in_turn:
+        return conversation.messages
+    results = [call.as_message() for call in state.turn_calls if call.by_model]
+    return [*conversation.messages, *results, *conversation.held_back]
+
+
+def _action(call: CallState) -> Action:
+    assert call.finished
+    return Action(call.call.name, call.call.copy().arguments, call.finished.value, call.finished.ok)

@@ -1,154 +1,284 @@
-"""Going on with a run: after a person's decision, with a larger budget, or after a crash."""
+"""Going on with a run: after a decision or a delivery, with a larger budget, or after a crash."""
 
 import asyncio
 import contextlib
+import copy
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Unpack
+from contextlib import AsyncExitStack
+from typing import Any, NamedTuple
 
 from plainloop.budget import Limits, with_limits
-from plainloop.errors import RunBusy, SetupError
-from plainloop.events import Budget, Configured, Ended, Queued, Resumed
-from plainloop.journal import Journal
-from plainloop.run import Run
-from plainloop.runs import decisions, wiring
+from plainloop.errors import RunBusy, SetupError, Stop
+from plainloop.events import Budget, Decided, Ended, Queued
+from plainloop.protocols import Journal, Mail
+from plainloop.run import Run, RunConfig
+from plainloop.runs import decisions, threads
+from plainloop.runs.catching_up import catch_up
+from plainloop.runs.config import Definition, Host, config_for, idle_config
 from plainloop.runs.decisions import Approvals, Decision, Denials
-from plainloop.runs.drive import SUPERSEDED, end_from_outside, run_to_end
-from plainloop.runs.load import claimed, follow_events, load_state, unknown_run
-from plainloop.runs.start import start_submitted
-from plainloop.runs.stream import EventStream
+from plainloop.runs.drive import (
+    end_run,
+    record_setup,
+    resumption,
+    run_to_end,
+    stopped_by,
+)
+from plainloop.runs.linking import link_history
+from plainloop.runs.load import find_run, follow_events, load_outcome, load_state
+from plainloop.runs.notifying import send_notifications
+from plainloop.runs.withdrawing import NEW_MESSAGE, end_from_outside, withdraw_and_end
 from plainloop.state import State
-from plainloop.tools.tool import Context
-
-if TYPE_CHECKING:
-    from plainloop.agent import Agent
+from plainloop.tools.context import Context
 
 MAX_CRASHES = 3
 WORKER_PATIENCE_SECONDS = 3
 
+CRASHING = Ended("escalated", "crashing", "Its process died again and again at the same point.")
 
-async def resume_run(
-    agent: "Agent", run_id: str, feed: EventStream | None, /, **options: Any
-) -> State:
+
+class ResumeOptions(Limits, total=False):
+    approve: Approvals
+    deny: Denials
+    results: Mapping[Any, Any] | None
+    by: str | None
+    user: str | None
+    deps: Any
+
+
+class Occasion(NamedTuple):
+    """Why a run is taken up."""
+
+    decided: tuple[Decided, ...] = ()
+    limits: Limits | None = None
+    deps: Any = None
+    # Nobody has asked for this run: it goes on only if it was interrupted, or if its mail is due.
+    unasked: bool = False
+    only_for_news: bool = False  # an escalated run is not simply tried again
+    hand_over: bool = False  # a submitted run goes back to the workers
+    stay_stopped: bool = False  # settling a doubt does not restart a run that has escalated
+
+
+def occasion_of(run_id: str, options: ResumeOptions) -> Occasion:
+    given: dict[str, Any] = dict(options)
+    given.pop("user", None)
+    decided = decisions.as_events(
+        run_id,
+        approve=given.pop("approve", ()),
+        deny=given.pop("deny", ()),
+        results=given.pop("results", None),
+        by=given.pop("by", None),
+    )
+    deps = given.pop("deps", None)
+    return Occasion(tuple(decided), Limits(**given), deps)  # type: ignore[typeddict-item]
+
+
+async def resume_run(agent: Definition, run_id: str, host: Host, occasion: Occasion) -> State:
     """Work on the run here; or, if it was submitted, hand it to the workers and follow it."""
-    state = await continue_run(agent, run_id, feed, hand_over=True, **options)
-    if not state.queued:
+    state = await continue_run(agent, run_id, host, occasion._replace(hand_over=True))
+    if not (state.queued and state.queued.is_for_workers):
         return state
     give_up = time.monotonic() + WORKER_PATIENCE_SECONDS
     while not await agent.journal.read(run_id, state.seq):
         if time.monotonic() > give_up:  # there is no worker with room
             with contextlib.suppress(RunBusy):
-                return await continue_run(agent, run_id, feed, deps=options.get("deps"))
+                return await continue_run(agent, run_id, host, Occasion(deps=occasion.deps))
         await asyncio.sleep(0.02)
-    async for events in follow_events(agent.journal, run_id, state.seq):
+    return await relay(agent.journal, run_id, host, start=state.seq)
+
+
+async def relay(journal: Journal, run_id: str, host: Host, *, start: int) -> State:
+    """Follow a run that works elsewhere to its end, and stream its events."""
+    async for events in follow_events(journal, run_id, start):
         for event in events:
-            if feed and not isinstance(event, Ended):
-                feed.put(event)
-    return await load_state(agent.journal, run_id)
+            if host.stream and not isinstance(event, Ended):
+                host.stream.put(event)
+    return await load_outcome(journal, run_id)
 
 
-async def continue_run(
-    agent: "Agent",
-    run_id: str,
-    feed: EventStream | None = None,
-    /,
-    *,
-    hand_over: bool = False,
-    only_if_running: bool = False,
-    approve: Approvals = (),
-    deny: Denials = (),
-    results: Mapping[Any, Any] | None = None,
-    by: str | None = None,
-    user: str | None = None,
-    deps: Any = None,
-    **limits: Unpack[Limits],
-) -> State:
-    """Claim a run, record the decisions, and drive it. A worker passes `only_if_running`."""
+async def continue_run(agent: Definition, run_id: str, host: Host, occasion: Occasion) -> State:
+    """Claim a run, record what is new for it, and drive it. With nothing new, change nothing."""
     journal = agent.journal
-    if not (isinstance(run_id, str) and await journal.runs(id=run_id, user=user)):
-        raise unknown_run(run_id)
-    async with claimed(journal, run_id) as state:
-        started, budget = state.started, with_limits(state.budget, limits)
-        if state.is_final or (only_if_running and state.ended):
-            return state
-        named = decisions.read(state, approve, deny, results, by)
-        new = [decision for decision in named if decision.is_new]
-        has_news = new or budget != state.budget
-        if state.ended and not has_news and (named or state.ended.outcome == "pending"):
-            return state
-        if started.parent:
-            raise SetupError(f"Run {run_id} is a sub-agent's: resume {started.parent} instead.")
-        if started.agent != agent.name:
-            raise SetupError(f"Resume run {run_id} with the agent named {started.agent!r}.")
-        if ended := await _cannot_go_on(journal, state):
-            await end_from_outside(state, wiring.idle(agent), ended)
-            return state
+    record = await find_run(journal, run_id)
+    state = await load_state(journal, run_id) if record.thread is not None else None
+    # On a thread, look first, so that a repeated click does not wait for a turn.
+    if state is None or await _has_work(agent, state, occasion):
+        async with AsyncExitStack() as held:
+            patience = 0 if occasion.unasked else max(agent.budget.max_seconds, 1)
+            state = await threads.claim_to_resume(journal, record, held, patience)
+            had_doubts = any(call.in_doubt for *_, call in state.walk())
+            if await _has_work(agent, state, occasion):
+                state = await _work(agent, Run(state, idle_config(agent, host)), host, occasion)
+        if had_doubts:
+            await _release_held_calls(agent, state, host, occasion)
+    await _clear_stale_mail(journal, state)
+    if agent.notify:
+        await send_notifications(agent)
+    forwarded = state.ended and state.ended.forwarded_to
+    return await load_outcome(journal, state.id) if forwarded else state
 
-        config = await wiring.for_run(agent, Context(run_id, started.user, deps), budget, feed)
-        if started.had_deps and config.context.deps is None:
-            raise SetupError(f"Run {run_id} had deps, which are never stored: pass deps= again.")
-        if state.unstarted:
-            state.budget = budget
-            run = await start_submitted(state, config)
-        else:
-            await _decide(run := Run(state, config), budget, new)
-            if hand_over and state.submitted and deps is None:
+
+async def _has_work(agent: Definition, state: State, occasion: Occasion) -> bool:
+    started, journal = state.started, agent.journal
+    budget = with_limits(state.budget, occasion.limits or {})
+    if occasion.unasked and started.origin not in ("", agent.origin):
+        return False  # it is another app's, which has kept the default name too
+    if decisions.new_decisions(state, list(occasion.decided)):
+        return True
+    if state.is_final:
+        return False
+    if not state.ended:
+        return not (state.queued and (state.queued.until or 0) > time.time())
+    if budget != state.budget or await decisions.lapsed_items(journal, state):
+        return True
+    if decisions.ripe_waits(state, await journal.mail(state.id)):
+        return True
+    is_retry = not (occasion.decided or occasion.unasked or occasion.only_for_news)
+    return is_retry and state.ended.outcome == "escalated"
+
+
+async def _work(agent: Definition, run: Run, host: Host, occasion: Occasion) -> State:
+    state, journal = run.state, agent.journal
+    if state.started.parent:
+        raise SetupError(f"Run {state.id} is a sub-agent's: resume {state.started.parent} instead.")
+    if state.started.agent != agent.name:
+        raise SetupError(f"Resume run {state.id} with the agent named {state.started.agent!r}.")
+    if await threads.is_superseded(journal, state):
+        await withdraw_and_end(run, lambda *_: False, NEW_MESSAGE)
+        if not occasion.decided:
+            return state
+    elif resumption(state).crashes > MAX_CRASHES and not occasion.decided:
+        await end_from_outside(run, CRASHING)
+        return state
+
+    budget = with_limits(state.budget, occasion.limits or {})
+    if state.unstarted:
+        return await _start_queued(agent, run, host, occasion, budget)
+    await _go_on(agent, run, host, occasion, budget)
+    return state
+
+
+async def _go_on(
+    agent: Definition, run: Run, host: Host, occasion: Occasion, budget: Budget
+) -> None:
+    state, journal, stopped = run.state, agent.journal, run.state.ended
+    decided = decisions.new_decisions(state, list(occasion.decided))
+    only_settles = bool(decided) and all(map(_only_settles, decided))
+    is_stopped = occasion.stay_stopped and stopped is not None and stopped.outcome == "escalated"
+    only_records = only_settles and (state.is_final or is_stopped)
+    if state.closed:
+        await journal.close_mailbox(state.id)
+
+    if occasion.unasked:  # first, so that a death inside the app's own set-up counts as a crash
+        decisions.reopen(run, budget)
+        await run.commit()
+    if not only_records:
+        config = await _config(agent, state, host, occasion, budget)
+        run.configure(await threads.resumed_config(config, state))
+    team = await decisions.team_of(run)
+    for decision in decided:
+        await decisions.check(decision, team[decision.state])
+    if not occasion.unasked:
+        decisions.reopen(run, budget)
+
+    try:
+        await decisions.record_decisions(team, decided)
+        if not (only_records or state.closed):
+            if lapsed := await decisions.lapsed_items(journal, state):
+                await decisions.record_decisions(team, lapsed)
+            await catch_up(run)
+            record_setup(run)
+    except Stop as stop:  # a guard has stopped a message or a delivery
+        await end_run(run, stopped_by(stop))
+        return
+
+    if only_records and stopped and not state.closed:
+        await end_run(run, stopped)
+    elif occasion.hand_over and state.submitted and occasion.deps is None and not state.closed:
+        run.record(Queued())
+        await run.commit()
+    else:
+        await run.commit()
+        await run_to_end(run)
+
+
+def _only_settles(decision: Decision) -> bool:
+    return decision.is_about_a_doubt and decision.event.verdict != "approved"
+
+
+async def _start_queued(
+    agent: Definition, run: Run, host: Host, occasion: Occasion, budget: Budget
+) -> State:
+    """Begin a run that was queued, or raise RunBusy if it is not yet its turn."""
+    state, journal, goal = run.state, agent.journal, run.state.goal
+    assert goal
+    if state.started.turn < 0:  # its time has come, so it joins the queue
+        turn = await threads.next_turn(journal, state.started)
+        started = state.started.replace(turn=turn, at=time.time())
+        if state.ended:
+            decisions.reopen(run, budget)
+        run.record(Queued(started, goal, held=True))
+        await run.commit()
+
+    async with AsyncExitStack() as held:
+        try:
+            before = await threads.claim_turn(
+                run, held, unasked=occasion.unasked or state.submitted
+            )
+        except RunBusy:
+            if state.submitted and not (state.queued and state.queued.is_for_workers):
                 run.record(Queued())
                 await run.commit()
-                return state
-        await run_to_end(run, agent.think)
+            raise
+        if occasion.unasked or state.ended or budget != state.budget:
+            decisions.reopen(run, budget)
+            await run.commit()
+        run.configure(await _config(agent, state, host, occasion, budget))
+        state.started = state.started.replace(origin=agent.origin)
+        if state.started.history:
+            state.started = await link_history(journal, state.started, run.toolset)
+        run = await threads.begin_turn(run, goal, before, held)
+        if not run.state.ended:
+            await run_to_end(run)
     return run.state
 
 
-async def _cannot_go_on(journal: Journal, state: State) -> Ended | None:
+async def _config(
+    agent: Definition, state: State, host: Host, occasion: Occasion, budget: Budget
+) -> RunConfig:
     started = state.started
-    if started.thread is not None:
-        latest = (await journal.end_of_thread(started.user, started.thread))[0]
-        if latest.turn > started.turn and not latest.unstarted:
-            return SUPERSEDED
-    if resumption(state, state.budget).crashes > MAX_CRASHES:
-        return Ended("escalated", "crashing", "Its process died again and again at the same point.")
-    return None
+    metadata = copy.deepcopy(started.metadata)
+    context = Context(state.id, started.user, occasion.deps, metadata=metadata)
+    config = await config_for(agent, context, budget, host)
+    if started.had_deps and config.context.deps is None:
+        raise SetupError(f"Run {state.id} had deps, which are never stored: pass deps= again.")
+    return config
 
 
-def resumption(state: State, budget: Budget) -> Resumed:
-    progress = state.total().steps + sum(bool(p.finished) for *_, p in state.walk())
-    if state.ended or state.queued:
-        return Resumed(budget, 0, progress)
-    last = state.resumed
-    before = last.crashes if last and last.progress == progress else 0
-    return Resumed(budget, before + 1, progress)
+async def _release_held_calls(
+    agent: Definition, state: State, host: Host, occasion: Occasion
+) -> None:
+    """Go on with the conversation's other runs, whose calls only a settled doubt held."""
+    items = await agent.journal.pending(conversation=state.conversation_id, kind="approval")
+    news = Occasion(deps=occasion.deps, only_for_news=True, hand_over=occasion.hand_over)
+    for run_id in dict.fromkeys(item.run_id for item in items if item.run_id != state.id):
+        with contextlib.suppress(RunBusy, SetupError):  # then it goes on when it is resumed
+            if await decisions.lapsed_items(agent.journal, await load_state(agent.journal, run_id)):
+                await continue_run(agent, run_id, host._replace(stream=None), news)
 
 
-async def reopen(run: Run, budget: Budget, decided: list[Decision]) -> None:
-    run.record(resumption(run.state, budget))
-    for decision in decided:
-        run.record(decision.event)
-    setup = run.toolset.setup_with(run.state.started.history)
-    if setup != run.state.conversation.setup:
-        run.record(Configured(setup))
-    await run.commit()
+async def _clear_stale_mail(journal: Journal, state: State) -> None:
+    """Keep the workers from coming back for a start or a wait that is no longer there."""
+    if not state.ended and state.started.turn < 0:
+        return
+    keys = {call.waiting.key for *_, call in state.walk(open_only=True) if call.waiting}
+    for mail in await journal.mail(state.id):
+        if mail.kind == "start":
+            await journal.discard(mail)
+        # Its call may yet be made again, after a crash. Then it waits on the key anew.
+        elif mail.kind == "delivery" and mail.key not in keys and state.ended and _is_due(mail):
+            await journal.postpone(mail, None)
 
 
-async def _decide(run: Run, budget: Budget, decided: list[Decision]) -> None:
-    """Check all of the decisions, then record each with the run or sub-agent that asked."""
-    runs = await _with_sub_agents(run) if decided else {}
-    for decision in decided:
-        if decision.state not in runs:
-            raise SetupError(f"The sub-agent {decision.state.started.agent} is no longer a tool.")
-        await decisions.check(decision, runs[decision.state].config)
-
-    await reopen(run, budget, [decision for decision in decided if decision.state is run.state])
-    for state in dict.fromkeys(d.state for d in decided if d.state is not run.state):
-        async with claimed(run.config.journal, state.id):
-            await reopen(runs[state], state.budget, [d for d in decided if d.state is state])
-
-
-async def _with_sub_agents(run: Run) -> dict[State, Run]:
-    runs = {run.state: run}
-    for _, state, progress in run.state.walk(open_only=True):
-        tool = runs[state].toolset.tools.get(progress.call.name) if state in runs else None
-        if progress.child and tool and tool.agent:
-            config = await wiring.for_child(tool.agent, progress.child.id, runs[state])
-            runs[progress.child] = Run(progress.child, config)
-    return runs
+def _is_due(mail: Mail) -> bool:
+    return mail.due is not None and mail.due <= time.time()

@@ -1,191 +1,296 @@
-"""Starting a run, on its own or as the next turn of a thread."""
+"""Starting a run: on its own, as the next turn of a thread, or for a worker. A key starts one."""
 
 import asyncio
 import contextlib
+import copy
 import os
 import time
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Unpack
+from contextlib import AsyncExitStack
+from datetime import datetime
+from typing import Any, NamedTuple
 
+import msgspec
+
+from plainloop._util.text import short_hash
 from plainloop.budget import Limits, with_limits
-from plainloop.errors import RunBusy, SetupError, Stop, UnknownRun
-from plainloop.events import Configured, Goal, Queued, Started
+from plainloop.errors import RunBusy, SetupError, Stop, StoreError, UnknownRun
+from plainloop.events import Goal, Queued, Started
+from plainloop.guards import apply_guards, as_guards
+from plainloop.messages import Content, Json, as_json, read_content
 from plainloop.prompt import Conversation
-from plainloop.run import Run, RunConfig, apply_guards
-from plainloop.runs import wiring
-from plainloop.runs.drive import SUPERSEDED, end_from_outside, end_run, run_to_end, stopped_by
-from plainloop.runs.history import Content, read_content, read_history
-from plainloop.runs.load import claimed, conversation_before, load_state
-from plainloop.runs.stream import EventStream
+from plainloop.run import Run, RunConfig
+from plainloop.runs import threads
+from plainloop.runs.config import Definition, Host, check_user, config_for, idle_config, with_deps
+from plainloop.runs.drive import CANCELLED, begin, end_run, run_to_end, stopped_by
+from plainloop.runs.history import read_history
+from plainloop.runs.linking import link_history
+from plainloop.runs.load import load_outcome, load_state
+from plainloop.runs.notifying import send_notifications
+from plainloop.runs.resume import Occasion, continue_run, relay
 from plainloop.state import State
-from plainloop.tools.tool import Context
-from plainloop.tools.toolset import holds_untrusted
+from plainloop.tools.context import Context, check_key, timestamp_of
 
-if TYPE_CHECKING:
-    from plainloop.agent import Agent
-
-
-async def start_run(
-    agent: "Agent", goal: Content, feed: EventStream | None, /, **options: Any
-) -> State:
-    started, screened, config = await _prepare(agent, goal, feed, **options)
-    try:
-        if started.thread is None:
-            run = begin(started, screened, config, Conversation())
-        else:
-            run = await _wait_for_turn(started, screened, config)
-        await work(agent, run, screened)
-    finally:
-        await config.journal.release(config.context.run_id)
-    return run.state
+MAX_METADATA_BYTES = 16_000
+JOIN_POLL_SECONDS = 1  # how soon a caller who has joined a run notices that its process has died
 
 
-async def submit_run(agent: "Agent", goal: Content, /, **options: Any) -> str:
+class RunOptions(Limits, total=False):
+    thread: str | None
+    history: Iterable[Any]
+    user: str | None
+    deps: Any
+    key: str | None
+    metadata: Json | None
+
+
+class SubmitOptions(RunOptions, total=False):
+    at: datetime | None
+
+
+class _NewRun(NamedTuple):
+    started: Started
+    goal: Goal | Stop  # as the guards have left it
+    config: RunConfig
+
+    def run(self, turn: int = 0) -> Run:
+        started = self.started.replace(turn=turn, at=time.time())
+        return Run(State(started, Conversation()), self.config)
+
+
+class _KeyTaken(Exception):
+    """Another caller has started the run of this key a moment ago."""
+
+
+async def start_run(agent: Definition, content: Content, host: Host, options: RunOptions) -> State:
+    """Do a new run here; or join the one that its key has started before."""
+    started, goal = _read_request(agent, content, host, options)
+    deps = options.get("deps")
+    while not (earlier := await _same_request(agent, started)):
+        context = _context(started, deps)
+        config = await config_for(agent, context, started.budget, host)
+        if not (host.served or host.effects.is_rehearsal):
+            await check_user(agent, started.user)
+        started = started.replace(had_deps=config.context.deps is not None)
+        with contextlib.suppress(_KeyTaken):
+            state = await _do(_NewRun(started, await _guarded(config, goal), config))
+            if agent.notify:
+                await send_notifications(agent)
+            return state
+    return await _join(agent, earlier, host, deps)
+
+
+async def submit_run(
+    agent: Definition, content: Content, host: Host, options: SubmitOptions
+) -> str:
+    """Record a run for a worker, which has the keys and the tools, and return its id."""
     if options.get("deps") is not None:
         raise SetupError(
             "deps cannot travel to a worker: give Agent(deps=) a function of the user."
         )
-    started, screened, config = await _prepare(agent, goal, None, runs_here=False, **options)
-    started = started.replace(run_id=config.context.run_id, at=time.time())
-    while True:
-        if started.thread is not None:
-            latest = await config.journal.end_of_thread(started.user, started.thread)
-            started = started.replace(turn=latest[-1].turn + 1 if latest else 0)
-        run = Run(State(started, Conversation()), config)
-        run.record(Queued(started, screened if isinstance(screened, Goal) else None))
+    at = options.pop("at", None)
+    until = None if at is None else timestamp_of("at", at)
+    started, goal = _read_request(agent, content, host, options)
+    if not (agent.own_model or agent.tools):  # it is no app, and only hands runs to one by name
+        started = started.replace(origin="")
+    while not (earlier := await _same_request(agent, started)):
+        if not host.served:
+            await check_user(agent, started.user)
+        config = idle_config(agent, host)._replace(context=_context(started, None))
+        if agent.guard is not None:
+            context = await with_deps(agent, config.context)
+            config = config._replace(context=context, guards=as_guards(agent.guard))
         try:
-            with contextlib.suppress(RunBusy):  # another run has taken that turn
-                if isinstance(screened, Stop):
-                    await end_run(run, stopped_by(screened))
-                await run.commit(durable=True)
-                return started.run_id
+            await _enqueue(
+                _NewRun(started, await _guarded(config, goal), config), Queued(until=until)
+            )
+            return started.run_id
+        except _KeyTaken:
+            continue
         finally:
-            await config.journal.release(started.run_id)
+            await agent.journal.release(started.run_id)
+    return earlier
 
 
-async def start_submitted(state: State, config: RunConfig) -> Run:
-    """Begin a claimed run that was submitted, or raise RunBusy if it is not yet its turn."""
-    assert state.goal
-    started = state.started.replace(seq=state.seq, budget=state.budget)
-    started = started.replace(untrusted=holds_untrusted(started.history, config.toolset))
-    return await _take_turn(started, state.goal, config, submitted=True)
-
-
-async def _prepare(
-    agent: "Agent",
-    goal: Content,
-    feed: EventStream | None,
-    /,
-    runs_here: bool = True,
-    thread: str | None = None,
-    history: Iterable[Any] = (),
-    user: str | None = None,
-    deps: Any = None,
-    **limits: Unpack[Limits],
-) -> tuple[Started, Goal | Stop, RunConfig]:
-    budget, messages = with_limits(agent.budget, limits), read_history(history or ())
-    asked = Goal(*read_content(goal))
-    if not (asked.text.strip() or asked.media):
+def _read_request(
+    agent: Definition, content: Content, host: Host, options: RunOptions
+) -> tuple[Started, Goal]:
+    """Check what the caller asks for, and describe the run that it would be."""
+    limits: Any = {k: v for k, v in options.items() if k not in _NOT_LIMITS}
+    budget = with_limits(agent.budget, limits)
+    user, thread, given = options.get("user"), options.get("thread"), options.get("history")
+    history = read_history(given) if given else ()
+    goal = Goal(*read_content(content))
+    if not (goal.text.strip() or goal.media):
         raise SetupError("The goal is empty: say what the agent should do.")
-    if messages and thread is not None:
+    if history and thread is not None:
         raise SetupError("Pass thread= or history=, not both: a thread keeps its own history.")
-    if not all(
-        name is None or (isinstance(name, str) and name.isprintable()) for name in (user, thread)
-    ):
-        raise SetupError("user and thread must be printable strings: pass str(...) of your id.")
+    for name in (user, thread):
+        if name is not None and not (isinstance(name, str) and name.isprintable()):
+            raise SetupError("user and thread must be printable strings: pass str(...) of your id.")
 
-    context = Context(os.urandom(8).hex(), user, deps)
-    if runs_here:
-        config = await wiring.for_run(agent, context, budget, feed)
-    else:  # the worker has the keys and the tools
-        config = await wiring.for_submitting(agent, context)
-    had_deps, untrusted = config.context.deps is not None, holds_untrusted(messages, config.toolset)
-    started = Started(agent.name, budget, user, had_deps, messages, thread, untrusted=untrusted)
-    return started, await screen_goal(config, asked), config
+    started = Started(
+        run_id=os.urandom(8).hex(),
+        agent=agent.name,
+        budget=budget,
+        user=user,
+        history=history,
+        thread=thread,
+        metadata=_read_metadata(options.get("metadata")),
+        served=host.served,
+        origin=agent.origin,
+        goal_hash=goal.short_hash,
+    )
+    if (key := options.get("key")) is None:
+        return started, goal
+    # With the key in it, the hash cannot give away what a guard takes out of the goal.
+    request = msgspec.json.encode((check_key(key), goal, thread)).decode()
+    key_hash = short_hash(repr((agent.name, agent.origin, user, key)))
+    return started.replace(key_hash=key_hash, request_hash=short_hash(request)), goal
 
 
-async def screen_goal(config: RunConfig, goal: Goal) -> Goal | Stop:
+_NOT_LIMITS = RunOptions.__annotations__.keys() - Limits.__annotations__.keys()
+
+
+def _read_metadata(given: object) -> Json:
+    if given is None:
+        return {}
+    if not (isinstance(given, dict) and all(isinstance(name, str) for name in given)):
+        raise SetupError('metadata must be a dict with text for keys, such as {"ticket": "T-7"}.')
+    metadata: Json = msgspec.json.decode(as_json(given, "metadata", MAX_METADATA_BYTES))
+    return metadata
+
+
+def _context(started: Started, deps: Any) -> Context:
+    metadata = copy.deepcopy(started.metadata) if started.metadata else {}
+    return Context(started.run_id, started.user, deps, metadata=metadata)
+
+
+async def _guarded(config: RunConfig, goal: Goal) -> Goal | Stop:
     try:
-        return await apply_guards(config, goal)
+        return await apply_guards(config.guards, goal, config.context) if config.guards else goal
     except Stop as stop:
         return stop
 
 
-def begin(
-    started: Started, goal: Goal | Stop, config: RunConfig, conversation: Conversation
-) -> Run:
-    """Record a run's first events. A goal that a guard stopped is not among them."""
-    started = started.replace(run_id=config.context.run_id, at=time.time())
-    run = Run(State(started, conversation), config)
-    run.record(started)
-    run.record(Configured(config.toolset.setup_with(started.history)))
-    if isinstance(goal, Goal):
-        run.record(goal)
-    return run
-
-
-async def work(agent: "Agent", run: Run, goal: Goal | Stop) -> Stop | None:
-    if isinstance(goal, Stop):
-        await end_run(run, stopped_by(goal))
-        return goal
-    return await run_to_end(run, agent.think)
-
-
-async def _wait_for_turn(started: Started, goal: Goal | Stop, config: RunConfig) -> Run:
-    give_up, pause = time.monotonic() + max(started.budget.max_seconds, 1), 0.002
-    while time.monotonic() < give_up:
-        with contextlib.suppress(RunBusy, UnknownRun):  # the run before is at work, or was deleted
-            return await _take_turn(started, goal, config, submitted=False)
-        await asyncio.sleep(pause := min(pause * 2, 0.05))
-    raise RunBusy(f"The thread {started.thread!r} stayed busy for all of max_seconds: try later.")
-
-
-async def _take_turn(
-    started: Started, goal: Goal | Stop, config: RunConfig, *, submitted: bool
-) -> Run:
-    """Withdraw what the thread's last run left waiting, and follow it; or raise RunBusy."""
-    journal, thread = config.journal, started.thread
-    earlier = [] if thread is None else await journal.end_of_thread(started.user, thread)
-    if submitted:
-        earlier = [record for record in earlier if record.turn < started.turn]
-    elif earlier:
-        started = started.replace(turn=earlier[-1].turn + 1)
-    # A run that a worker will do, or take over, keeps its place.
-    if any(record.outcome == "running" and record.unstarted for record in earlier):
-        raise RunBusy(f"An earlier run of the thread {thread!r} has yet to end.")
-
-    conversation = Conversation()
-    async with contextlib.AsyncExitStack() as holding:
-        if earlier and not (last := earlier[0]).unstarted:
-            if last.outcome == "done":
-                before = await load_state(journal, last.id, to_go_on=True)
-            else:
-                before = await holding.enter_async_context(claimed(journal, last.id, 0))
-            if before.queued or (submitted and before.submitted and not before.ended):
-                raise RunBusy(f"An earlier run of the thread {thread!r} has yet to end.")
-            if before.open_calls or not before.ended:
-                quiet = config._replace(feed=None)
-                await end_from_outside(before, quiet, SUPERSEDED)
-            started, conversation = _following(before, started), before.conversation
-            if started.since != before.started.since:  # what a summary has replaced can go
-                conversation = await conversation_before(journal, started)
+async def _do(new: _NewRun) -> State:
+    async with AsyncExitStack() as own:
+        own.push_async_callback(new.config.journal.release, new.started.run_id)
+        if new.started.thread is None:
+            run = await _begin_alone(new)
         else:
-            started = started.replace(since=started.turn)
-        run = begin(started, goal, config, conversation)
-        await run.commit()
+            run = await _begin_on_thread(new, await own.enter_async_context(AsyncExitStack()))
+        if not run.state.ended:
+            await run_to_end(run)
+    return run.state
+
+
+async def _begin_alone(new: _NewRun) -> Run:
+    run = new.run()
+    started = run.state.started
+    if started.history:
+        started = await link_history(run.config.journal, started, run.toolset)
+    try:
+        if isinstance(new.goal, Stop):
+            begin(run, started, None)
+            await end_run(run, stopped_by(new.goal))
+        elif started.conversation:
+            await threads.begin_in_conversation(run, started, new.goal)
+        else:
+            begin(run, started, new.goal)
+        if started.key_hash:
+            await run.commit(durable=True)
+    except RunBusy:
+        raise _KeyTaken from None
     return run
 
 
-def _following(before: State, started: Started) -> Started:
-    conversation = before.conversation
-    # After a run that did not finish, the same write again is more likely a retry than a wish.
-    finished = before.ended is not None and before.ended.outcome == "done"
-    return started.replace(
-        since=conversation.since,
-        position=conversation.position,
-        untrusted=conversation.untrusted,
-        unsettled=before.writes.handed_on(with_successes=not finished),
-        last_model=conversation.model,
-        window=conversation.window,
-        scale=conversation.scale,
-    )
+async def _begin_on_thread(new: _NewRun, held: AsyncExitStack) -> Run:
+    """Begin at once if the thread is free. Or else record the message, and wait for its turn."""
+    journal, goal = new.config.journal, new.goal
+    if isinstance(goal, Goal) and not new.started.key_hash:
+        run = new.run(await threads.next_turn(journal, new.started))
+        if begun := await _try_turn(run, goal, held):
+            return begun
+
+    run = await _enqueue(new, Queued(held=True))
+    if isinstance(goal, Stop):
+        return run
+    give_up, pause = time.monotonic() + max(new.started.budget.max_seconds, 1), 0.002
+    try:
+        while not (begun := await _try_turn(run, goal, held)):
+            await run.check_mail()
+            if time.monotonic() > give_up:
+                thread = new.started.thread
+                raise RunBusy(
+                    f"The thread {thread!r} stayed busy for all of max_seconds: try later."
+                )
+            if run.config.effects.leaving:
+                raise asyncio.CancelledError
+            await asyncio.sleep(pause := min(pause * 2, 0.05))
+    except Stop as stop:
+        await end_run(run, stopped_by(stop))
+        return run
+    except BaseException:
+        # A server that shuts down leaves the message for its next start.
+        if not run.config.effects.leaving:
+            with contextlib.suppress(StoreError, RunBusy):
+                await end_run(run, CANCELLED)
+        raise
+    return begun
+
+
+async def _try_turn(run: Run, goal: Goal, held: AsyncExitStack) -> Run | None:
+    try:
+        return await threads.begin_turn(run, goal, await threads.claim_turn(run, held), held)
+    except (RunBusy, UnknownRun):  # the run before is at work, or has just been deleted
+        await held.aclose()
+        return None
+
+
+async def _enqueue(new: _NewRun, queued: Queued) -> Run:
+    """Record a run that is to begin later. One whose goal a guard stopped ends at once."""
+    journal, is_stopped = new.config.journal, isinstance(new.goal, Stop)
+    while True:
+        turn = await threads.next_turn(journal, new.started, scheduled=queued.until is not None)
+        run = new.run(turn)
+        run.record(queued.replace(started=run.state.started, goal=None if is_stopped else new.goal))
+        try:
+            if isinstance(new.goal, Stop):
+                await end_run(run, stopped_by(new.goal))
+            await run.commit(durable=True)
+            return run
+        except RunBusy:  # another run has taken that turn, or that key
+            if new.started.key_hash and await journal.runs(key_hash=new.started.key_hash):
+                raise _KeyTaken from None
+
+
+async def _same_request(agent: Definition, started: Started) -> str | None:
+    """Find the run that this key has started, and check that it was for the same goal."""
+    if not started.key_hash:
+        return None
+    for record in await agent.journal.runs(key_hash=started.key_hash):
+        earlier = await load_state(agent.journal, record.id)
+        if earlier.started.request_hash != started.request_hash:
+            raise SetupError(
+                "That key has been used for another goal or thread: give each request its own key."
+            )
+        return record.id
+    return None
+
+
+async def _join(agent: Definition, run_id: str, host: Host, deps: Any) -> State:
+    """Follow a run to its end, and take it over if its process has died."""
+    following = asyncio.ensure_future(relay(agent.journal, run_id, host, start=0))
+    # The events reach the stream from the journal, whoever does the work.
+    takeover = Occasion(deps=deps, unasked=True)
+    try:
+        while not (await asyncio.wait([following], timeout=JOIN_POLL_SECONDS))[0]:
+            state = await load_outcome(agent.journal, run_id)
+            is_for_workers = state.queued and state.submitted
+            if not (state.ended or is_for_workers or await agent.journal.is_held(state.id)):
+                with contextlib.suppress(RunBusy):
+                    await continue_run(agent, state.id, host._replace(stream=None), takeover)
+        return following.result()
+    finally:
+        following.cancel()

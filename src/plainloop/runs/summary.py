@@ -1,6 +1,8 @@
 """A run in words for a support person. It is built from the journal, with no model call."""
 
 from plainloop._util.text import format_call, one_line
+from plainloop.items import pending_items
+from plainloop.protocols import Pending
 from plainloop.state import CallState, State
 
 MAX_TRIED = 12
@@ -17,46 +19,65 @@ _NEXT = {
     "guard": "Review what the guard stopped before you resume it.",
     "cancelled": "Resume it if it should go on.",
     "crashing": "Find out why its process keeps dying, starting with the call not done yet.",
+    "quota": "Resume it once the user's quota has room again, or finish by hand.",
+    "error": "Fix the error above, which is in the app's own code. Then resume it.",
     "superseded": "Nothing. The conversation went on in a later run.",
 }
 
 
-def write(state: State) -> str:
+def summarize(state: State) -> str:
     ended = state.ended
-    status = (ended.outcome if ended else "running") + (
-        f" ({ended.reason})" if ended and ended.reason else ""
-    )
+    status: str = ended.outcome if ended else "running"
+    if ended and ended.reason:
+        status += f" ({ended.reason})"
     goal = one_line(state.goal.text, 500) if state.goal else "(withheld by a guard)"
     lines = [f"Run {state.id}: {status}.", f"Goal: {goal}"]
-    lines += _section("Plan", [one_line(step, 300) for step in str(state.plan or "").splitlines()])
+    for source, pinned in state.conversation.pins.items():
+        shown = [one_line(line, 300) for line in pinned.text.splitlines()]
+        lines += _section(source.capitalize(), shown)
     lines += _account(state)
 
-    unfinished = [(prefix, p) for prefix, _, p in state.walk(open_only=True) if not p.child]
-    waiting = [(prefix + p.waiting.id, p.call, p.waiting) for prefix, p in unfinished if p.waiting]
-    asks = [f"[{key}] {format_call(c.name, c.arguments)}: {asked.why}" for key, c, asked in waiting]
-    lines += _section("Waiting for a person", asks)
-    lines += _section(
-        "Not done yet", [_call(p) for _, p in unfinished if not (p.waiting or p.in_doubt)]
-    )
+    items = pending_items(state)
+    for_people = [item for item in items if item.kind not in ("event", "timer")]
+    others = [item for item in items if item.kind in ("event", "timer")]
+    lines += _section("Waiting for a person", list(map(_item, for_people)))
+    lines += _section("Waiting", list(map(_item, others)))
+    unfinished = [call for *_, call in state.walk(open_only=True) if not call.child]
+    not_done = [_call(call) for call in unfinished if not (call.waiting or call.in_doubt)]
+    lines += _section("Not done yet", not_done)
     if ended and ended.reason:
         lines.append(f"Missing: an answer. {one_line(ended.detail, 1000)}")
     lines.append(f"Spent: {spending(state)}")
-    if ended and ended.reason:
-        lines.append(f"Next: {_NEXT[ended.reason]}")
-    elif waiting:
-        doubt = any(asked.kind == "in_doubt" for *_, asked in waiting)
-        settle = " For an unknown outcome, find out what happened and record it." if doubt else ""
-        lines.append(f"Next: Approve or deny each waiting call by its id.{settle}")
+    if advice := _advice(state, items):
+        lines.append(f"Next: {advice}")
     return "\n".join(lines)
 
 
+def _advice(state: State, items: list[Pending]) -> str:
+    kinds = {item.kind for item in items}
+    advice = []
+    if state.ended and state.ended.reason:
+        advice.append(_NEXT[state.ended.reason])
+    elif kinds & {"approval", "in_doubt"}:
+        advice.append("Approve or deny each waiting call by its id.")
+    if "in_doubt" in kinds:
+        advice.append("For an unknown outcome, find out what happened and record it.")
+    if "question" in kinds:
+        advice.append("The user's next message on the thread answers the question.")
+    return " ".join(advice)
+
+
+def _item(item: Pending) -> str:
+    return f"[{item.id}] {item}: {item.why}"
+
+
 def for_a_model(state: State) -> str:
-    """What a director hears of a sub-agent that did not finish. No id or figure varies in it."""
+    """Tell a director about a sub-agent that did not finish. No id or figure varies in it."""
     return "\n".join([*_account(state), one_line(state.ended.detail if state.ended else "", 500)])
 
 
 def _account(state: State) -> list[str]:
-    calls = [progress for *_, progress in state.walk()]
+    calls = [call for *_, call in state.walk()]
     tried = [p for p in calls if p.finished and p.finished.status != "runtime"]
     earlier = [f"({len(tried) - MAX_TRIED} earlier calls)"] if len(tried) > MAX_TRIED else []
     writes = [p for p in calls if p.started and p.started.effect in ("write", "repeatable")]
@@ -71,7 +92,7 @@ def _account(state: State) -> list[str]:
 
 def spending(state: State) -> str:
     spent = state.total()
-    about = "at most " if spent.estimated else ""
+    about = "about " if spent.estimated else ""
     cost = "price unknown" if spent.unpriced else f"{about}{spent.cents:.2f} cents"
     steps = f"{spent.steps} step{'s' * (spent.steps != 1)}"
     return f"{steps}, {about}{spent.usage.total_tokens:,} tokens, {cost}, {state.seconds:.1f} s"
@@ -83,12 +104,10 @@ def _section(title: str, items: list[str], otherwise: str | None = None) -> list
     return [f"{title}: {otherwise}"] if otherwise else []
 
 
-def _call(progress: CallState) -> str:
-    return one_line(format_call(progress.call.name, progress.call.arguments), 300)
+def _call(call: CallState) -> str:
+    return one_line(format_call(call.call.name, call.call.arguments), 300)
 
 
-def _outcome(progress: CallState) -> str:
-    assert progress.finished
-    return (
-        f"{_call(progress)} -> {one_line(progress.finished.digest or progress.finished.text, 200)}"
-    )
+def _outcome(call: CallState) -> str:
+    assert call.finished
+    return f"{_call(call)} -> {one_line(call.finished.digest or call.finished.text, 200)}"

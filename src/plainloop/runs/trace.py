@@ -3,10 +3,13 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from plainloop._util.text import format_call, one_line
+import msgspec
+
+from plainloop._util.text import format_call, measure, one_line
 from plainloop.events import (
     CallFinished,
     CallRetrying,
+    Chosen,
     Compacted,
     Decided,
     Event,
@@ -17,14 +20,44 @@ from plainloop.events import (
     Replied,
     Requested,
     RequestFailed,
-    Routed,
 )
-from plainloop.journal import Journal
-from plainloop.messages import Request
+from plainloop.messages import Message, Request, measure_message
 from plainloop.models.formats import prompted
-from plainloop.prompt import Conversation, Piece, build_request, pieces
+from plainloop.prompt import Conversation, build_request
+from plainloop.protocols import Journal
 from plainloop.runs.load import read_with_thread
 from plainloop.state import folding
+
+
+class Piece(NamedTuple):
+    """A part of a prompt, for a person to read."""
+
+    source: str
+    role: str
+    tokens: int  # estimated
+    text: str
+
+
+def pieces(conversation: Conversation, request: Request) -> list[Piece]:
+    parts = conversation.setup.instructions
+    if request.instructions != "\n\n".join(parts.values()):
+        parts = {"as rewritten for the model": request.instructions}
+    texts = [(f"instructions: {source}", "system", text) for source, text in parts.items() if text]
+    for spec in request.tools:
+        tool = {"name": spec.name, "description": spec.description, "parameters": spec.schema}
+        texts.append((f"tool: {spec.name}", "tools", msgspec.json.encode(tool).decode()))
+    found = [Piece(source, role, measure(text).tokens, text) for source, role, text in texts]
+    return found + [_piece(message) for message in request.messages]
+
+
+def _piece(message: Message) -> Piece:
+    lines = [message.text] if message.text else []
+    if message.reasoning:
+        lines.insert(0, f"(reasoning) {msgspec.json.encode(message.reasoning.data).decode()}")
+    lines += [f"({call.id}) {format_call(call.name, call.arguments)}" for call in message.calls]
+    lines += map(repr, message.media)
+    source = f"{message.source}: {message.call_id}" if message.call_id else message.source
+    return Piece(source, message.role, measure_message(message).tokens, "\n".join(lines))
 
 
 class Sent(NamedTuple):
@@ -62,7 +95,7 @@ def lines_for(event: Event) -> list[str]:
         case Recalled() | Remembered():
             verb = type(event).__name__.lower()
             return [f"   {verb}: {one_line(fact.text, 200)}" for fact in event.facts]
-        case Replied() | Routed():
+        case Replied() | Chosen():
             return [f"-> {one_line(format_call(c.name, c.arguments), 300)}" for c in event.calls]
         case CallFinished(status="runtime"):
             return []

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from plainloop.toolbox.asking import ask_user
 from plainloop.toolbox.calculator import calculate
 from plainloop.toolbox.clock import current_time
 from plainloop.toolbox.folder import HIDDEN, files, memo
@@ -10,7 +11,17 @@ from plainloop.toolbox.forecast import weather
 from plainloop.toolbox.pages import fetch
 from plainloop.tools.tool import Tool
 
-__all__ = ["HIDDEN", "calculate", "current_time", "fetch", "files", "memo", "starter", "weather"]
+__all__ = [
+    "HIDDEN",
+    "ask_user",
+    "calculate",
+    "current_time",
+    "fetch",
+    "files",
+    "memo",
+    "starter",
+    "weather",
+]
 
 
 def starter(folder: str | os.PathLike[str] = ".") -> list[Tool]:

@@ -13,7 +13,8 @@ from typing import Any
 
 from plainloop._util.text import read_text
 from plainloop.errors import SetupError, ToolError
-from plainloop.tools.tool import Context, Tool, tool
+from plainloop.tools.context import Context
+from plainloop.tools.tool import Tool, tool
 
 MAX_BYTES = 5_000_000
 MAX_ENTRIES = 1000

@@ -9,27 +9,14 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
-import msgspec
-
 from plainloop.errors import SetupError
 from plainloop.messages import Json
+from plainloop.tools.context import Context
 from plainloop.tools.schema import Validator, join_descriptions, validator_for_type
 
 _EMPTY = inspect.Parameter.empty
 _CHINESE_HEADING = re.compile(r"^参数(?:说明)?[:：] *$", re.MULTILINE)
 _CHINESE_COLON = re.compile(r"^( +\w+(?: ?\(.*?\))?)：", re.MULTILINE)
-
-
-class Context(msgspec.Struct, frozen=True):
-    """What a tool, a guard or an approval rule may know about the run. The model never sees it."""
-
-    run_id: str
-    user: str | None = None
-    deps: Any = None
-    idempotency_key: str | None = None  # in a tool: the same on every attempt of one call
-
-    def __repr__(self) -> str:  # without deps, which hold connections and secrets
-        return f"Context(run_id={self.run_id!r}, user={self.user!r})"
 
 
 class Parameter(NamedTuple):

@@ -1,14 +1,16 @@
 """A tool: a callable, what the model is told about it, and the marks that say how it may run."""
 
 import asyncio
+import contextlib
 import copy
+import dis
 import functools
 import hashlib
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
+from decimal import Decimal
 from types import CodeType
 from typing import (
-    TYPE_CHECKING,
     Any,
     Protocol,
     Self,
@@ -21,30 +23,28 @@ from typing import (
 import msgspec
 
 from plainloop._util.aio import BlockingCall, resolved
-from plainloop.errors import SetupError, ToolError
+from plainloop._util.text import short_hash
+from plainloop.errors import SetupError
 from plainloop.events import Effect
 from plainloop.messages import Json
 from plainloop.tools import signature
+from plainloop.tools.context import Approval, Context
 from plainloop.tools.schema import Validator, validator_for_arguments
-from plainloop.tools.signature import Context
 
-if TYPE_CHECKING:
-    from plainloop.agent import Agent
-
-__all__ = ["Context", "Marks", "TimedOut", "Tool", "ToolSource", "tool"]
-
-ApprovalRule = Callable[[dict[str, Any], Context], Awaitable[bool] | bool]
+Requirement = bool | Approval | None
+ApprovalRule = Callable[[dict[str, Any], Context], Awaitable[Requirement] | Requirement]
 
 
-class TimedOut(ToolError):
-    pass
+class TimedOut(Exception):
+    """A call has passed its tool's timeout."""
 
 
 class Marks(TypedDict, total=False):
     name: str | None
     read_only: bool
     repeatable: bool
-    requires_approval: bool | ApprovalRule
+    once: Sequence[str] | bool
+    requires_approval: Requirement | ApprovalRule
     untrusted: bool
     retries: int
     timeout: float | None
@@ -56,19 +56,18 @@ class Tool:
 
     read_only = False
     repeatable = False
-    requires_approval: bool | ApprovalRule = False
+    once: Sequence[str] | bool = True  # True: the same call runs once in a conversation
+    requires_approval: Requirement | ApprovalRule = False
     untrusted = False
     retries = 2
     timeout: float | None = 60
     digest: Callable[[Any], Any] | None = None
     builtin = False
-    agent: "Agent | None" = None  # the sub-agent that it stands for
-    _quick_calls = 0  # in a row
 
     def __init__(
         self, name: str, description: str | None, schema: Json | None, fn: Callable[..., Any]
     ) -> None:
-        """None for the description or the schema means: read it from `fn`."""
+        """Read the description or the schema from `fn`, if it is None."""
         if not (isinstance(name, str) and name and callable(fn)):
             raise SetupError(f"A tool needs a name and a callable, not {name!r} and {fn!r}.")
         inner = signature.innermost(fn)
@@ -99,6 +98,7 @@ class Tool:
         marked = self._with(**{**marks, "name": marks.get("name") or self.name})
         if marked.retries < 0 or (marked.timeout is not None and marked.timeout <= 0):
             raise SetupError(f"{marked.name} needs retries of 0 or more and a timeout above 0.")
+        marked._check_once()
         if callable(rule := marked.requires_approval):
             try:
                 inspect.signature(rule).bind({}, None)
@@ -125,17 +125,26 @@ class Tool:
 
     @functools.cached_property
     def definition(self) -> str:
-        """A hash of what an approval is for: the interface, the marks and the tool's own code."""
+        """Hash what an approval is for: the interface, the marks, the code and what that binds."""
         inner = signature.innermost(self.fn)
         parts = [self.name, self.description, self.schema, self.effect, self.untrusted]
         parts.append(_spell_code(getattr(inner, "__code__", None)))
         if isinstance(self.fn, functools.partial):  # a bound account or limit is behaviour too
             bound = [*self.fn.args, *self.fn.keywords.values()]
             parts.append([repr(each) for each in bound if isinstance(each, str | int | float)])
-        return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:16]
+        code = hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:16]
+        return f"{code}.{short_hash(repr([self.once, _enclosed_values(inner)]))[:16]}"
+
+    def is_defined_as(self, definition: str) -> bool:
+        """Tell whether an approval that was asked for under this definition covers the tool."""
+        if "." in definition:
+            return definition == self.definition
+        # Format 1 has only the first half, and plainloop's own tools change with each release.
+        module = getattr(signature.innermost(self.fn), "__module__", None) or ""
+        return module.startswith("plainloop.") or definition == self.definition.partition(".")[0]
 
     def validate(self, arguments: Json) -> dict[str, Any]:
-        """The arguments as the function takes them, or ValueError with words for the model."""
+        """Convert the arguments for the function, or raise ValueError with words for the model."""
         try:
             values: dict[str, Any] = self._interface[1].convert(arguments)
         except Exception as error:  # a user's validator may raise anything
@@ -143,7 +152,7 @@ class Tool:
         return values
 
     async def invoke(self, arguments: dict[str, Any], context: Callable[[], Context]) -> Any:
-        """One attempt. Raises TimedOut past the tool's timeout."""
+        """Make one attempt, and raise TimedOut past the tool's timeout."""
         if self._context_names:
             arguments = arguments | dict.fromkeys(self._context_names, context())
         positional = []
@@ -157,8 +166,7 @@ class Tool:
             pending = self.fn(*positional, **arguments)
         else:
             bound = functools.partial(self.fn, *positional, **arguments)
-            call = BlockingCall(bound, trusted=self._quick_calls >= 16)
-            self._quick_calls = self._quick_calls + 1 if call.was_quick else 0
+            call = BlockingCall(bound, name=self.name)
             if call.done and not (call.error or hasattr(call.value, "__await__")):
                 return call.value
             pending = call.result()
@@ -169,6 +177,21 @@ class Tool:
             if deadline.expired():
                 raise TimedOut(f"The call timed out after {self.timeout:g} seconds.") from None
             raise
+
+    def _check_once(self) -> None:
+        if isinstance(self.once, bool):
+            return
+        is_list = isinstance(self.once, list | tuple) and self.once
+        if not (is_list and all(isinstance(name, str) for name in self.once)):
+            raise SetupError(f'once of {self.name} must be False, or a list such as ["order_id"].')
+        if self.read_only:
+            raise SetupError(f"{self.name} is read_only, so it has no effect for once= to name.")
+        if self._schema is None:  # without reading the types, which may be defined further down
+            known = [p.name for p in self._parameters]
+        else:
+            known = list(self._schema.get("properties", ()))
+        if unknown := [name for name in self.once if name not in known]:
+            raise SetupError(f"once of {self.name} names {unknown[0]!r}, which is no parameter.")
 
     def _with(self, **changes: Any) -> Self:
         changed = copy.copy(self)
@@ -200,7 +223,10 @@ class Tool:
 
 @runtime_checkable
 class ToolSource(Protocol):
-    """Gives tools that are not known until a run starts, as an MCP server does."""
+    """Gives tools that are not known until a run starts, as an MCP server does.
+
+    It may also have `instructions`, a mapping from a source's name to text for the system prompt.
+    """
 
     async def list_tools(self) -> Sequence[Tool]: ...
 
@@ -220,7 +246,9 @@ def tool(
         name: In place of the function's name.
         read_only: It changes nothing and sends nothing out. Runs beside other reads.
         repeatable: It is safe to run again with the same `Context.idempotency_key`.
-        requires_approval: True, or a rule of (validated arguments, Context).
+        once: The arguments that name its effect, which then needs approval to happen a second
+            time in any run. False if each call is an effect of its own.
+        requires_approval: True, an `Approval`, or a rule of (validated arguments, Context).
         untrusted: Its results hold outsiders' text. From then on, every write needs approval.
         retries: Further attempts after `Transient`. The default is 2.
         timeout: Seconds for one attempt. The default is 60.
@@ -243,7 +271,20 @@ def _is_cached(cls: type, name: str) -> bool:
 
 
 def _spell_code(value: object) -> str:
-    """The same for the same code, wherever it stands in its file and whatever its comments."""
+    """Spell code alike wherever it stands in its file, and whatever its comments."""
     if isinstance(value, CodeType):
         return repr([value.co_code, value.co_names, *map(_spell_code, value.co_consts)])
     return repr(sorted(map(repr, value)) if isinstance(value, frozenset) else value)
+
+
+def _enclosed_values(fn: object) -> list[str]:
+    """Spell the text and numbers that a closure holds, other than those that it changes itself."""
+    if not (inspect.isfunction(fn) and fn.__closure__):
+        return []
+    assigned = {each.argval for each in dis.get_instructions(fn) if each.opname == "STORE_DEREF"}
+    values = []
+    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__, strict=True):
+        with contextlib.suppress(ValueError):  # the variable has no value yet
+            if name not in assigned and isinstance(cell.cell_contents, str | int | float | Decimal):
+                values.append(repr(cell.cell_contents))
+    return values

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from plainloop._util.aio import resolved
 from plainloop._util.redaction import conceal
 from plainloop.errors import SetupError
-from plainloop.journal import RunRecord
+from plainloop.protocols import RunRecord
 
 
 class Caller(NamedTuple):

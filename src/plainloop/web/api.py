@@ -11,10 +11,10 @@ from starlette.responses import Response
 from plainloop.errors import Reason, SetupError
 from plainloop.evals.cases import case_from
 from plainloop.events import Event, Outcome, Replied, RequestFailed, TextDelta
-from plainloop.journal import RunRecord
 from plainloop.messages import Json, Usage
+from plainloop.protocols import Pending, RunRecord
 from plainloop.runs.load import load_state
-from plainloop.runs.result import Action, Pending
+from plainloop.runs.result import Action
 from plainloop.web.runner import START, Live, Place
 from plainloop.web.visit import HEARTBEAT, Endpoint, RequestContext, as_json, event_stream, frame
 
@@ -91,6 +91,7 @@ class Run(Struct):
     outcome: Outcome | Literal["running"]
     text: str
     answer: Any
+    agent: str = ""
     reason: Reason | None = None
     summary: str = ""
     actions: list[Action] = []

@@ -18,8 +18,9 @@ from starlette.responses import HTMLResponse, Response
 
 from plainloop._util.text import format_call, one_line, printable
 from plainloop.errors import Reason, UnknownRun
-from plainloop.events import Replied, Requested, RequestFailed
-from plainloop.journal import RunRecord
+from plainloop.events import Planned, Replied, Requested, RequestFailed
+from plainloop.extensions.flows.routing import Position
+from plainloop.protocols import RunRecord
 from plainloop.runs.load import load_state, read_with_thread
 from plainloop.runs.result import Result
 from plainloop.state import State
@@ -67,7 +68,12 @@ async def run(visit: RequestContext) -> Response:
     state = await load_state(visit.agent.journal, visit.run.id)
     graph = getattr(visit.agent, "graph", None) if state.started.agent == visit.agent.name else None
     rows = await timeline.rows(visit.agent.journal, state)
-    return _page(visit, "run", state=state, rows=rows, nodes=graph.nodes if graph else {})
+    position = Position()
+    for each in state.events:
+        position.apply(each)
+    plan = next((each for each in reversed(state.events) if isinstance(each, Planned)), None)
+    nodes = graph.nodes if graph else {}
+    return _page(visit, "run", state=state, rows=rows, nodes=nodes, plan=plan, position=position)
 
 
 async def event(visit: RequestContext) -> Response:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import contextvars
-import copy
 import logging
 import time
 import weakref
@@ -13,22 +12,26 @@ from typing import Any
 from starlette.exceptions import HTTPException
 
 from plainloop._util.redaction import describe
-from plainloop.agent import Agent, altered
+from plainloop.agent import Agent
 from plainloop.errors import RunBusy, StoreError
 from plainloop.events import Ended, Event, TextDelta
-from plainloop.runs import wiring
-from plainloop.runs.drive import CANCELLED, end_from_outside
-from plainloop.runs.history import Content
+from plainloop.messages import Content
+from plainloop.run import Effects, Run
+from plainloop.runs.config import Host, idle_config
+from plainloop.runs.drive import CANCELLED
 from plainloop.runs.load import claimed, follow_events, load_state
-from plainloop.runs.resume import continue_run
+from plainloop.runs.result import result_of
+from plainloop.runs.resume import continue_run, occasion_of
+from plainloop.runs.shutdown import stop_between_effects
+from plainloop.runs.start import start_run, submit_run
 from plainloop.runs.stream import EventStream, one_by_one
+from plainloop.runs.withdrawing import end_from_outside
 
 log = logging.getLogger("plainloop.web")
 
 HEARTBEAT_SECONDS = 15
 SWEEP_SECONDS = 3
 BUSY_SECONDS = 10
-GRACE_SECONDS = 5
 
 Place = tuple[int, int]  # the seq of a stored event, and the number of text deltas since
 Batch = list[tuple[Place, Event]]
@@ -57,8 +60,8 @@ class Live:
 
 class Runner:
     def __init__(self, agent: Agent, max_runs: int, *, workers: bool, sweeps: bool) -> None:
-        self.agent = altered(agent, effects=copy.copy(agent.effects))
-        self.agent.effects.leaving = True  # only a shutdown ever cancels our tasks
+        self.agent = agent
+        self._host = Host(Effects(), served=True)
         self.max_runs, self.workers, self.sweeps = max_runs, workers, sweeps
         self._live: dict[str, Live] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -71,10 +74,10 @@ class Runner:
             self._sweeper = asyncio.create_task(self._sweep(), context=contextvars.Context())
 
     async def close(self) -> None:
-        """Give runs a moment to end. Those that do not are put back, for the next start."""
+        """Put each run back after its current effect, for the next start."""
         self.max_runs, allowed = 0, self.max_runs
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=GRACE_SECONDS)
+        self.sweeps, sweeps = False, self.sweeps
+        await stop_between_effects(self._host.effects, lambda: self._tasks)
         tasks = [*self._tasks, *filter(None, [self._sweeper])]
         for task in tasks:
             task.cancel()
@@ -84,13 +87,15 @@ class Runner:
         for awaited in self._awaited:
             awaited.cancel()
         self.max_runs, self._sweeper = allowed, None
+        self.sweeps = sweeps
+        self._host.effects.leaving = False
 
     async def start(self, goal: Content, **options: Any) -> Live:
         if len(self._tasks) >= self.max_runs:
             problem = "The server has all the runs that it can take: try again in a moment."
             raise HTTPException(429, problem, {"Retry-After": "1"})
-        begin = self._submit if self.workers else self.agent.astream
-        return await self._launch(begin(goal, **options))
+        begin = self._submit if self.workers else self._start
+        return await self._launch(begin(goal, options))
 
     async def resume(
         self, run_id: str, calls: Collection[str], seq: int | None, **options: Any
@@ -117,8 +122,7 @@ class Runner:
         await self.agent.acancel(run_id)
         async with claimed(self.agent.journal, run_id, BUSY_SECONDS) as state:
             if state.ended and state.ended.reason not in (None, "cancelled", "superseded"):
-                idle = wiring.idle(self.agent)
-                await end_from_outside(state, idle, CANCELLED)
+                await end_from_outside(Run(state, idle_config(self.agent)), CANCELLED)
         return state.seq != before.seq
 
     async def follow(
@@ -189,13 +193,24 @@ class Runner:
             if self._live.get(live.run_id) is live:
                 del self._live[live.run_id]
 
-    async def _submit(self, goal: Content, **options: Any) -> AsyncIterator[Event]:
-        async for event in self.agent.afollow(await self.agent.asubmit(goal, **options)):
+    async def _submit(self, goal: Content, options: Any) -> AsyncIterator[Event]:
+        async for event in self.agent.afollow(
+            await submit_run(self.agent, goal, self._host, options)
+        ):
             yield event
 
-    def _take_up(self, run_id: str, **options: Any) -> AsyncIterator[Event]:
-        async def work(feed: EventStream) -> None:
-            await continue_run(self.agent, run_id, feed, hand_over=self.workers, **options)
+    def _start(self, goal: Content, options: Any) -> AsyncIterator[Event]:
+        async def work(stream: EventStream) -> None:
+            state = await start_run(self.agent, goal, self._host._replace(stream=stream), options)
+            stream.put(result_of(self.agent, state).as_event())
+
+        return one_by_one(EventStream().read(work))
+
+    def _take_up(self, run_id: str, unasked: bool = False, **options: Any) -> AsyncIterator[Event]:
+        occasion = occasion_of(run_id, options)._replace(unasked=unasked, hand_over=self.workers)  # type: ignore[arg-type]
+
+        async def work(stream: EventStream) -> None:
+            await continue_run(self.agent, run_id, self._host._replace(stream=stream), occasion)
 
         return one_by_one(EventStream().read(work))
 
@@ -213,7 +228,7 @@ class Runner:
 
     async def _recover(self, run_id: str, stuck: set[str]) -> None:
         try:
-            await self._launch(self._take_up(run_id, only_if_running=True))
+            await self._launch(self._take_up(run_id, unasked=True))
         except (RunBusy, StoreError):
             pass  # a live process has it, or the next sweep will do
         except Exception as error:

@@ -10,9 +10,9 @@ import msgspec
 from plainloop import events
 from plainloop._util.text import format_call, one_line
 from plainloop.events import Event
-from plainloop.journal import Journal
-from plainloop.prompt import Piece
+from plainloop.protocols import Journal
 from plainloop.runs import trace
+from plainloop.runs.trace import Piece
 from plainloop.state import State
 
 
@@ -73,7 +73,7 @@ async def _rows(journal: Journal, state: State, own: list[Event], depth: int) ->
                     row.status = "" if event.ok else event.status
                     row.seconds = progress.child.seconds if progress.child else event.seconds
             case events.Asked():
-                call, progress = state.calls[event.call_id].call, state.questions[event.id]
+                call, progress = state.calls[event.call_id].call, state.items[event.id]
                 status = "pending" if progress.waiting == event and not progress.finished else ""
                 found.append(Row(event, "asked", depth, call.name, status=status))
             case events.Decided():

@@ -12,9 +12,8 @@ from starlette.responses import Response, StreamingResponse
 
 from plainloop.budget import with_limits
 from plainloop.errors import PlainloopError, SetupError
-from plainloop.journal import RunRecord
-from plainloop.messages import Json
-from plainloop.runs.history import Content
+from plainloop.messages import Content, Json
+from plainloop.protocols import RunRecord
 from plainloop.runs.load import unknown_run
 from plainloop.web.access import Caller
 from plainloop.web.runner import Live

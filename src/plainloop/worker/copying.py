@@ -9,9 +9,10 @@ from plainloop.events import Queued
 from plainloop.journal import codec
 from plainloop.journal.postgres.journal import PostgresJournal
 from plainloop.journal.postgres.server import Conflict, start
-from plainloop.journal.sql import COLUMNS, FIELDS
+from plainloop.journal.sql import BY_RUN, COLUMNS, FIELDS
 from plainloop.journal.sqlite.journal import SQLiteJournal
-from plainloop.memory.store import FactStore, open_store
+from plainloop.memory.stores import FactStore, open_store
+from plainloop.writes import SECRET
 
 BATCH = 250
 
@@ -29,7 +30,7 @@ _ADD_RUN = f"""
 
 
 async def copy_store(path: str, url: str) -> dict[str, int]:
-    """How many runs and facts were added. Runs go in one transaction."""
+    """Copy a store, and count the runs and facts that were added. Runs go in one transaction."""
     source, target = SQLiteJournal(path), PostgresJournal(url)
     if not source.database.exists:
         raise SetupError("There is no SQLite store at SOURCE: check its path.")
@@ -71,15 +72,48 @@ async def _copy_runs(source: SQLiteJournal, db: Any) -> int:
                         "Both stores have a thread of the same name and user, so nothing was "
                         "copied: delete one of the two, or copy into an empty database."
                     ) from None
+                for table in BY_RUN:
+                    await _copy_rows(file, db, table, [row[2] for row in new])
                 added += len(new)
+            await _copy_rows(file, db, "mail", [None])  # deliveries that nothing waits for yet
+            await _copy_shared(file, db)
     return added
 
 
+async def _copy_rows(file: sqlite3.Connection, db: Any, table: str, run_ids: list[Any]) -> None:
+    """Copy the rows of these runs in one of the tables that go with a run."""
+    columns = [row[1] for row in file.execute(f"PRAGMA table_info({table})") if row[1] != "number"]
+    names = ", ".join(f'"{name}"' for name in columns)
+    places = ", ".join(
+        f"${number}::integer <> 0" if name in ("taken", "trusted") else f"${number}"
+        for number, name in enumerate(columns, 1)
+    )
+    select = f"SELECT {names} FROM {table} WHERE run_id IS ?"
+    order = " ORDER BY number" if table == "mail" else ""
+    rows = [row for run_id in run_ids for row in file.execute(select + order, [run_id])]
+    insert = f"INSERT INTO plainloop_{table} ({names}) VALUES ({places}) ON CONFLICT DO NOTHING"
+    await db.executemany(insert, rows, timeout=3600)
+
+
+async def _copy_shared(file: sqlite3.Connection, db: Any) -> None:
+    own = file.execute("SELECT value FROM shared WHERE name = ?", [SECRET]).fetchone()
+    there = await db.fetchval("SELECT value FROM plainloop_shared WHERE name = $1", SECRET)
+    if own and there and own[0] != there:
+        raise StoreError(
+            "Both stores have recorded effects of tools with once=[...], which cannot be merged, "
+            "so nothing was copied: copy into an empty database."
+        )
+    sql = "INSERT INTO plainloop_shared VALUES ($1, $2) ON CONFLICT DO NOTHING"
+    await db.executemany(sql, file.execute("SELECT * FROM shared"), timeout=3600)
+
+
 def _values(file: sqlite3.Connection, row: Any) -> tuple[object, ...]:
-    number, _, *fields, unstarted = row
+    number, _, *fields = row
+    fields[FIELDS.index("unstarted")] = bool(fields[FIELDS.index("unstarted")])
     seqs, bodies, setups = zip(*file.execute(_COMMITS, [number]), strict=True)
-    submitted = isinstance(codec.decode([(bodies[0], None)])[0], Queued)
-    return seqs, bodies, setups, submitted, *fields, bool(unstarted)
+    first = codec.decode([(bodies[0], None)])[0]
+    submitted = isinstance(first, Queued) and not first.held
+    return seqs, bodies, setups, submitted, *fields
 
 
 async def _copy_facts(source: FactStore, target: FactStore) -> int:

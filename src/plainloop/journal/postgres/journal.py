@@ -13,14 +13,21 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
-
 from plainloop.errors import PlainloopError, RunBusy, StoreError
 from plainloop.events import Event, Queued
-from plainloop.journal import RunRecord, codec
-from plainloop.journal.postgres.schema import migrate
+from plainloop.journal import codec
+from plainloop.journal.postgres.schema import COMMITS, migrate, spelled
 from plainloop.journal.postgres.server import Conflict, Server, check_url, start
-from plainloop.journal.sql import CHANGING, COLUMNS, FIELDS, Queries
+from plainloop.journal.sql import (
+    BY_RUN,
+    CHANGING,
+    COLUMNS,
+    FIELDS,
+    SQLJournal,
+    as_row,
+    statements_for,
+)
+from plainloop.protocols import Changes, RunRecord
 
 WATCH_SECONDS = 0.2
 ABSENT_SECONDS = 1.5  # after a restart of the server, a live holder is back well within this
@@ -54,8 +61,11 @@ _IS_STORED = """
     WHERE id = $1 AND seq = $2 AND events = $3
 """
 _CLAIM = """
-    UPDATE plainloop_runs SET holder = $2, cancel = false
-    WHERE id = $1 AND (holder IS NULL OR holder IN ($2, $3)) RETURNING true
+    WITH won AS (
+        UPDATE plainloop_runs SET holder = $2, closed = false
+        WHERE id = $1 AND (holder IS NULL OR holder IN ($2, $3)) RETURNING id
+    ), dropped AS (DELETE FROM plainloop_mail WHERE run_id IN (TABLE won) AND kind = 'cancel')
+    SELECT true FROM won
 """
 _DELETE_RUNS = f"""
     WITH RECURSIVE tree(id) AS (
@@ -81,8 +91,8 @@ class _Hold:
         self.journal = journal
         self.holder: str | None = None  # as the store shows it
         self.busy = asyncio.Lock()
-        self.cancel = False
         self.unheard: list[Event] = []  # stored for a caller who may have been cancelled
+        self.unheard_changes = Changes()
 
 
 class Holder(Server):
@@ -97,33 +107,32 @@ class Holder(Server):
     async def set_up(self, db: Any) -> None:
         await migrate(db)
 
+    async def install_queue(self, db: Any) -> None:
+        from plainloop.journal.postgres import queue  # with PgQueuer, so late
+
+        if not self.has_queue:
+            await queue.install(db)
+            self.has_queue = True
+
     def hold(self, run_id: str, journal: "PostgresJournal") -> _Hold:
         if not self._watcher or self._watcher.done():
             self._watcher = asyncio.create_task(self._watch())
         return self.holds.setdefault(run_id, _Hold(journal))
 
     async def _watch(self) -> None:
-        """Look for requests to cancel. This also connects us again after a restart."""
+        """Keep a connection open, as the sign of life. This also connects again after a restart."""
         while self.holds:
             await asyncio.sleep(WATCH_SECONDS)
-            held = {run_id: hold for run_id, hold in self.holds.items() if hold.holder}
-            if not held:
-                continue
-            with contextlib.suppress(StoreError):
-                sql = "SELECT id FROM plainloop_runs WHERE id = ANY ($1) AND cancel"
-                for (run_id,) in await self.fetch(sql, list(held)):
-                    held[run_id].cancel = True
+            if any(hold.holder for hold in self.holds.values()):
+                with contextlib.suppress(StoreError):
+                    await self.fetch("SELECT")
 
 
-class PostgresJournal(Queries):
-    table = "plainloop_runs"
+class PostgresJournal(SQLJournal):
     in_thread = """thread = $1 AND quote_nullable("user") = quote_nullable($2::text)"""
     whole = "floor({})::integer"
-    commits = """
-        SELECT convert_to(events, 'UTF8'), convert_to(body, 'UTF8') FROM plainloop_runs
-        JOIN plainloop_commits ON run = number LEFT JOIN plainloop_setups ON digest = setup
-        WHERE {condition} AND seq >= {start} ORDER BY turn, seq
-    """
+    commits = COMMITS
+    share_lock = "FOR SHARE"
 
     def __init__(self, url: str) -> None:
         self._url = check_url(url)
@@ -133,11 +142,15 @@ class PostgresJournal(Queries):
         return Holder.at(self._url)
 
     async def append(
-        self, events: Sequence[Event], record: RunRecord | None, durable: bool
+        self,
+        events: Sequence[Event],
+        record: RunRecord | None,
+        durable: bool,
+        changes: Changes | None = None,
     ) -> None:
-        """Every commit is durable, since a server can crash while its workers go on."""
+        """Store the events durably in any case: a server can crash while its workers go on."""
         began = time.monotonic()
-        hold = await start(self._append(list(events), record))
+        hold = await start(self._append(list(events), record, changes or Changes()))
         hold.unheard = []
         # A process that was frozen just after this commit must not act on it.
         if hold.holder and time.monotonic() - began > SLOW_SECONDS:
@@ -145,7 +158,9 @@ class PostgresJournal(Queries):
             if not await self._query(sql, events[0].run_id, hold.holder):
                 raise _taken_over(events[0].run_id)
 
-    async def _append(self, events: list[Event], record: RunRecord | None) -> _Hold:
+    async def _append(
+        self, events: list[Event], record: RunRecord | None, changes: Changes
+    ) -> _Hold:
         run_id, server = events[0].run_id, self.server
         if creates := events[0].seq == 0 and run_id not in server.holds:
             server.hold(run_id, self).holder = server.name
@@ -153,45 +168,66 @@ class PostgresJournal(Queries):
             raise _taken_over(run_id)
         async with hold.busy:
             repeated = len(hold.unheard) if events[: len(hold.unheard)] == hold.unheard else 0
-            if events[repeated:] and not await self._store(hold, events[repeated:], record):
+            posted = [
+                m for m in changes.posted if not repeated or m not in hold.unheard_changes.posted
+            ]
+            news = events[repeated:], record, changes.replace(posted=posted)
+            if events[repeated:] and not await self._store(hold, *news):
                 if creates:
                     del server.holds[run_id]
                 raise _taken_over(run_id)
             hold.unheard = events
+            hold.unheard_changes = changes
         return hold
 
-    async def _store(self, hold: _Hold, events: list[Event], record: RunRecord | None) -> bool:
-        server, first, queued = self.server, events[0], isinstance(events[-1], Queued)
+    async def _store(
+        self, hold: _Hold, events: list[Event], record: RunRecord | None, changes: Changes
+    ) -> bool:
+        server, first, last = self.server, events[0], events[-1]
+        is_let_go = isinstance(last, Queued) and not last.held
         encoded, setup = codec.encode(events)
         body, holder = encoded.decode(), hold.holder
-        if record:  # a run that stops or waits is let go in the same commit
-            holder = server.name if record.outcome == "running" and not queued else None
+        if record:  # a run that stops or waits for a worker is let go in the same commit
+            holder = server.name if record.outcome == "running" and not is_let_go else None
         sql, values = _STEP, list[object]([first.run_id, hold.holder, first.seq, body])
         if record or setup:
             sql = _RECONFIGURE
-            values += [setup and setup[0], setup and setup[1].decode(), holder, queued]
+            values += [setup and setup[0], setup and setup[1].decode(), holder, is_let_go]
         if record and first.seq == 0:
-            sql, values = _CREATE, [*values, *msgspec.structs.astuple(record)]
+            sql, values = _CREATE, [*values, *as_row(record)]
         elif record:
-            sql, values = _RELIST, [*values, *(getattr(record, n) for n in CHANGING)]
+            sql, values = _RELIST, [*values, *(getattr(record, name) for name in CHANGING)]
+        others = list(statements_for(changes, None if first.seq else record))
+        job = record if isinstance(last, Queued) and last.is_for_workers else None
         attempts = itertools.count()
 
         async def write(db: Any) -> bool:
             again = next(attempts)
             with contextlib.suppress(Conflict):
-                if not (record and queued):
+                if not (others or job):
                     stored = await db.fetchval(sql, *values)
                 else:
-                    from plainloop.journal.postgres import queue
-
-                    await queue.install(server, db)
-                    async with db.transaction():
-                        if stored := await db.fetchval(sql, *values):
-                            await queue.add(db, [(record.agent, record.id)], str(events[-1].seq))
+                    stored = await write_together(db)
                 if stored:
                     return True
             # An attempt whose connection broke may have got through all the same.
             return bool(again and await db.fetchval(_IS_STORED, first.run_id, first.seq, body))
+
+        async def write_together(db: Any) -> bool:
+            if job:
+                await server.install_queue(db)
+            async with db.transaction():
+                if not await db.fetchval(sql, *values):
+                    return False
+                for statement, arguments in others:
+                    await db.execute(spelled(statement), *arguments)
+                if job:
+                    from plainloop.journal.postgres import queue
+
+                    await queue.add(
+                        db, [(queue.entrypoint(job.agent, job.origin), job.id)], str(last.seq)
+                    )
+            return True
 
         if stored := await server.run(write):
             hold.holder = holder
@@ -246,8 +282,9 @@ class PostgresJournal(Queries):
             if self._hold(run_id) is hold:
                 del self.server.holds[run_id]
 
-    async def asked_to_cancel(self, run_id: str) -> bool:
-        return bool((hold := self._hold(run_id)) and hold.cancel)
+    async def is_held(self, run_id: str) -> bool:
+        sql = f"SELECT true FROM plainloop_runs WHERE id = $1 AND {HELD}"
+        return bool(await self._query(sql, run_id))
 
     async def delete(self, run_ids: Sequence[str]) -> None:
         async def remove(db: Any) -> None:
@@ -256,6 +293,9 @@ class PostgresJournal(Queries):
                 for _, run_id, held in gone:
                     if held or run_id in self.server.holds:
                         raise RunBusy(f"Run {run_id} is in progress: cancel it, then delete.")
+                for table in BY_RUN:
+                    sql = f"DELETE FROM plainloop_{table} WHERE run_id = ANY ($1)"
+                    await db.execute(sql, [row[1] for row in gone], timeout=3600)
                 setups = await db.fetchval(_DELETE_COMMITS, [row[0] for row in gone], timeout=3600)
                 # So that no run takes up a setup between our look and our delete.
                 await db.execute("LOCK plainloop_setups IN SHARE ROW EXCLUSIVE MODE")
@@ -278,7 +318,11 @@ class PostgresJournal(Queries):
     async def _query(self, sql: str, *values: object) -> list[Any]:
         if any(isinstance(value, str) and _NOT_TEXT.search(value) for value in values):
             return []  # PostgreSQL would refuse it, so no row holds it
-        return await start(self.server.fetch(sql, *values))
+        return await start(self.server.fetch(spelled(sql), *values))
+
+    async def _execute(self, sql: str, *values: object) -> int:
+        status: str = await start(self.server.run(lambda db: db.execute(spelled(sql), *values)))
+        return int(status.rpartition(" ")[2])
 
 
 def _taken_over(run_id: str) -> RunBusy:

@@ -3,6 +3,15 @@
 from typing import Any
 
 from plainloop.errors import StoreError
+from plainloop.journal import format1
+
+# The events and setups, from the seq {start} on, of the runs that meet {condition}.
+COMMITS = """
+    SELECT convert_to(events, 'UTF8'), convert_to(body, 'UTF8') FROM plainloop_runs
+    JOIN plainloop_commits ON run = number LEFT JOIN plainloop_setups ON digest = setup
+    WHERE {condition} AND seq >= {start} ORDER BY turn, seq
+"""
+MIGRATION_SECONDS = 3600
 
 # A row of `plainloop_commits` holds the events of one append, so its key refuses a taken seq.
 MIGRATIONS = [
@@ -28,17 +37,74 @@ MIGRATIONS = [
     CREATE INDEX ON plainloop_commits (setup) WHERE setup IS NOT NULL;
     CREATE TABLE plainloop_setups (digest text PRIMARY KEY, body text NOT NULL)
     """,
+    """
+    ALTER TABLE plainloop_runs RENAME COLUMN cancel TO closed;
+    UPDATE plainloop_runs SET closed = false WHERE closed;
+    ALTER TABLE plainloop_runs ADD COLUMN origin text NOT NULL DEFAULT '';
+    ALTER TABLE plainloop_runs ADD COLUMN key_hash text;
+    ALTER TABLE plainloop_runs ADD COLUMN conversation text;
+    ALTER TABLE plainloop_runs ADD COLUMN metadata text;
+    CREATE INDEX ON plainloop_runs (outcome, turn) WHERE outcome = 'running';
+    CREATE UNIQUE INDEX ON plainloop_runs (key_hash) WHERE key_hash IS NOT NULL;
+    CREATE INDEX ON plainloop_runs (conversation, started)
+        WHERE conversation IS NOT NULL;
+    CREATE TABLE plainloop_labels (label text, run_id text, PRIMARY KEY (run_id, label));
+    CREATE INDEX ON plainloop_labels (label);
+    CREATE TABLE plainloop_calls (
+        run_id text, call_id text, top_run_id text NOT NULL, conversation text NOT NULL,
+        name text NOT NULL, text text NOT NULL, signature text NOT NULL, status text,
+        attempt text NOT NULL, idempotency_key text NOT NULL, at float8 NOT NULL,
+        item text, kind text, approver text, PRIMARY KEY (run_id, call_id)
+    );
+    CREATE INDEX ON plainloop_calls (conversation, signature, at);
+    CREATE INDEX ON plainloop_calls (at) WHERE item IS NOT NULL;
+    CREATE INDEX ON plainloop_calls (top_run_id) WHERE item IS NOT NULL;
+    CREATE INDEX ON plainloop_calls (conversation, name) WHERE item IS NOT NULL;
+    CREATE TABLE plainloop_replies (
+        reply text NOT NULL, goal text NOT NULL, transcript text NOT NULL, run_id text NOT NULL,
+        at float8 NOT NULL, conversation text, answered_at float8 NOT NULL, trusted boolean NOT NULL
+    );
+    CREATE INDEX ON plainloop_replies (reply, goal, transcript, at);
+    CREATE INDEX ON plainloop_replies (run_id);
+    CREATE TABLE plainloop_mail (
+        number bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, run_id text, kind text NOT NULL,
+        body text, due float8, key text UNIQUE, waiter text, taken boolean NOT NULL DEFAULT false,
+        created float8 NOT NULL
+    );
+    CREATE INDEX ON plainloop_mail (run_id, created);
+    CREATE INDEX ON plainloop_mail (due) WHERE due IS NOT NULL;
+    CREATE TABLE plainloop_shared (name text PRIMARY KEY, value text NOT NULL)
+    """,
 ]
 
 
+def spelled(sql: str) -> str:
+    """Put this database's table names into a shared statement."""
+    return sql.replace("{p}", "plainloop_")
+
+
 async def migrate(db: Any) -> None:
-    """Of the processes that start together, one does it and the others wait."""
-    if await _format(db) < len(MIGRATIONS):
-        async with db.transaction():
-            await db.execute("SELECT pg_advisory_xact_lock(hashtext('plainloop_format'))")
-            for script in MIGRATIONS[await _format(db) :]:
-                await db.execute(script)
-            await db.execute("UPDATE plainloop_format SET version = $1", len(MIGRATIONS))
+    """Bring the tables up to date. Of the processes that start together, one does and all wait."""
+    if await _format(db) == len(MIGRATIONS):
+        return
+    async with db.transaction():
+        await db.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
+        lock = "SELECT pg_advisory_xact_lock(hashtext('plainloop_format'))"
+        await db.execute(lock, timeout=MIGRATION_SECONDS)
+        found = await _format(db)
+        for script in MIGRATIONS[found:]:
+            await db.execute(script, timeout=MIGRATION_SECONDS)
+        if found == 1:
+            await _index_format_1(db)
+        await db.execute("UPDATE plainloop_format SET version = $1", len(MIGRATIONS))
+
+
+async def _index_format_1(db: Any) -> None:
+    affected = spelled(format1.AFFECTED_RUNS.replace("{run_of_commit}", "run"))
+    commits = spelled(COMMITS.format(condition=format1.IN_TEAM, start=0))
+    for (run_id,) in await db.fetch(affected, timeout=MIGRATION_SECONDS):
+        for sql, values in format1.index_team(run_id, await db.fetch(commits, run_id)):
+            await db.execute(spelled(sql), *values)
 
 
 async def _format(db: Any) -> int:

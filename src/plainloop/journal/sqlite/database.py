@@ -15,7 +15,7 @@ from typing import TypeVar
 from plainloop._util.aio import in_thread
 from plainloop.errors import StoreError
 from plainloop.journal.sqlite import locks
-from plainloop.journal.sqlite.schema import MIGRATIONS
+from plainloop.journal.sqlite.schema import MIGRATIONS, migrate
 
 T = TypeVar("T")
 
@@ -117,8 +117,11 @@ class Database:
     def _open(self) -> sqlite3.Connection:
         if self.file:
             _create(self.file)
-            if self.file.stat().st_size == 1:  # SQLite would take it for empty
+            size = self.file.stat().st_size
+            if size == 1:  # SQLite would take it for empty
                 raise self._not_a_store()
+            if size == 0:  # it becomes ours, so nobody else may read it
+                self.file.chmod(0o600)
         connection = sqlite3.connect(
             self.file or ":memory:", timeout=0, isolation_level=None, check_same_thread=False
         )
@@ -153,9 +156,7 @@ class Database:
 
     def _migrate(self, connection: sqlite3.Connection) -> None:
         with transaction(connection):
-            for script in MIGRATIONS[self._format(connection) :]:
-                for statement in script.split(";"):
-                    connection.execute(statement)
+            migrate(connection, self._format(connection))
             connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
             connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
 

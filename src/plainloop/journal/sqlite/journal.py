@@ -6,15 +6,24 @@ import sqlite3
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
-
 from plainloop.errors import RunBusy, StoreError
 from plainloop.events import Event
-from plainloop.journal import RunRecord, codec
-from plainloop.journal.sql import CHANGING, COLUMNS, FIELDS, Queries
+from plainloop.journal import codec
+from plainloop.journal.sql import (
+    BY_RUN,
+    CHANGING,
+    COLUMNS,
+    FIELDS,
+    SQLJournal,
+    as_row,
+    statements_for,
+)
 from plainloop.journal.sqlite.database import Database, transaction
 from plainloop.journal.sqlite.locks import Presence
+from plainloop.journal.sqlite.schema import COMMITS, spelled
+from plainloop.protocols import Changes, RunRecord
 
+_NEEDS_SCRUB = "needs scrub"  # a shared value, while deleted rows may have left traces in the file
 _INSERT_RUN = f"INSERT INTO runs ({COLUMNS}, holder) VALUES ({'?, ' * len(FIELDS)}?)"
 _UPDATE_RUN = f"UPDATE runs SET {' = ?, '.join(CHANGING)} = ?, holder = ? WHERE number = ?"
 _INSERT_COMMIT = "INSERT INTO commits VALUES (?, CAST(? AS TEXT), ?)"
@@ -25,15 +34,11 @@ _TREE = """
 """
 
 
-class SQLiteJournal(Queries):
-    table = "runs"
+class SQLiteJournal(SQLJournal):
     in_thread = "thread = $1 AND quote(user) = quote($2)"
     whole = "CAST({} AS INTEGER)"
-    commits = """
-        SELECT CAST(events AS BLOB), CAST(setups.body AS BLOB) FROM runs
-        CROSS JOIN commits ON key >= (number << 32) + {start} AND key < (number + 1) << 32
-        LEFT JOIN setups ON digest = setup WHERE {condition} ORDER BY turn, key
-    """
+    commits = COMMITS
+    ordered_join = "CROSS JOIN"
 
     def __init__(self, path: str) -> None:
         self.database = Database(path)
@@ -42,13 +47,18 @@ class SQLiteJournal(Queries):
         self._let_go: set[str] = set()  # those that the store already shows as free
 
     async def append(
-        self, events: Sequence[Event], record: RunRecord | None, durable: bool
+        self,
+        events: Sequence[Event],
+        record: RunRecord | None,
+        durable: bool,
+        changes: Changes | None = None,
     ) -> None:
         run_id, seq = events[0].run_id, events[0].seq
         body, setup = codec.encode(events)
 
         def write(db: sqlite3.Connection) -> None:
-            if not (record or setup or durable):  # the usual step: one statement, atomic by itself
+            # The usual step is one statement, which is atomic by itself.
+            if not (record or setup or durable or changes):
                 db.execute(_INSERT_COMMIT, ((self._held[run_id] << 32) + seq, body, None))
                 return
             if durable:
@@ -58,9 +68,13 @@ class SQLiteJournal(Queries):
                 db.execute(_INSERT_COMMIT, ((number << 32) + seq, body, setup and setup[0]))
                 if setup:
                     db.execute(_INSERT_SETUP, setup)
+                for sql, values in statements_for(changes, None if seq else record):
+                    db.execute(spelled(sql), values)
             self._held[run_id] = number
             if record and record.outcome != "running":
                 self._let_go.add(run_id)
+            elif record:
+                self._let_go.discard(run_id)
 
         try:
             await self.database.run(write)
@@ -70,7 +84,7 @@ class SQLiteJournal(Queries):
     def _list(self, db: sqlite3.Connection, record: RunRecord, seq: int) -> int:
         holder = self._me().name if record.outcome == "running" else None
         if seq == 0:
-            number = db.execute(_INSERT_RUN, (*msgspec.structs.astuple(record), holder)).lastrowid
+            number = db.execute(_INSERT_RUN, (*as_row(record), holder)).lastrowid
             assert number
             return number
         changes = [getattr(record, name) for name in CHANGING]
@@ -84,10 +98,9 @@ class SQLiteJournal(Queries):
                 number, holder = found.fetchone() or (None, None)
                 if number is None or self._is_held(run_id, holder):
                     return False
-                mine = self._me().name
-                db.execute(
-                    "UPDATE runs SET holder = ?, cancel = 0 WHERE number = ?", [mine, number]
-                )
+                sql = "UPDATE runs SET holder = ?, closed = FALSE WHERE number = ?"
+                db.execute(sql, [self._me().name, number])
+                db.execute("DELETE FROM mail WHERE run_id = ? AND kind = 'cancel'", [run_id])
             self._held[run_id] = number
             return True
 
@@ -99,31 +112,40 @@ class SQLiteJournal(Queries):
                 # If the store has failed, the claim lapses when this process ends.
                 with contextlib.suppress(StoreError):
                     sql = "UPDATE runs SET holder = NULL WHERE id = ? AND holder = ?"
-                    await self._query(sql, run_id, self._me().name)
+                    await self._execute(sql, run_id, self._me().name)
         finally:
             self._held.pop(run_id, None)
             self._let_go.discard(run_id)
 
-    async def asked_to_cancel(self, run_id: str) -> bool:
-        return bool(await self._query("SELECT 1 FROM runs WHERE id = ? AND cancel", run_id))
+    async def is_held(self, run_id: str) -> bool:
+        rows = await self._query("SELECT holder FROM runs WHERE id = $1", run_id)
+        return any(self._is_held(run_id, holder) for (holder,) in rows)
 
     async def delete(self, run_ids: Sequence[str]) -> None:
         def remove(db: sqlite3.Connection) -> None:
             with transaction(db):
                 for run_id in run_ids:
-                    gone = db.execute(_TREE, [run_id])
-                    for number, member, holder in gone.fetchall():
-                        if self._is_held(member, holder):
-                            raise RunBusy(f"Run {run_id} is in progress: cancel it, then delete.")
-                        keys = number << 32, (number + 1) << 32
-                        db.execute("DELETE FROM commits WHERE key >= ? AND key < ?", keys)
-                        db.execute("DELETE FROM runs WHERE number = ?", [number])
+                    self._remove_team(db, run_id)
                 used = "SELECT setup FROM commits WHERE setup IS NOT NULL"
                 db.execute(f"DELETE FROM setups WHERE digest NOT IN ({used})")
+                mark = [_NEEDS_SCRUB, os.urandom(8).hex()]
+                db.execute("INSERT OR REPLACE INTO shared VALUES (?, ?)", mark)
 
         if run_ids:
             await self.database.run(remove)
+        if mark := await self.get(_NEEDS_SCRUB):  # also if an earlier delete failed at this point
             await self.database.scrub()
+            await self.swap(_NEEDS_SCRUB, mark, None)
+
+    def _remove_team(self, db: sqlite3.Connection, run_id: str) -> None:
+        for number, member, holder in db.execute(_TREE, [run_id]).fetchall():
+            if self._is_held(member, holder):
+                raise RunBusy(f"Run {run_id} is in progress: cancel it, then delete.")
+            keys = number << 32, (number + 1) << 32
+            db.execute("DELETE FROM commits WHERE key >= ? AND key < ?", keys)
+            db.execute("DELETE FROM runs WHERE number = ?", [number])
+            for table in BY_RUN:
+                db.execute(f"DELETE FROM {table} WHERE run_id = ?", [member])
 
     async def aclose(self) -> None:
         if not self._held and self._presence:
@@ -145,6 +167,7 @@ class SQLiteJournal(Queries):
     async def _query(self, sql: str, *values: object) -> list[Any]:
         if not self.database.exists:  # looking creates nothing
             return []
-        return await self.database.run(
-            lambda db: db.execute(sql.replace("$", "?"), values).fetchall()
-        )
+        return await self.database.run(lambda db: db.execute(spelled(sql), values).fetchall())
+
+    async def _execute(self, sql: str, *values: object) -> int:
+        return await self.database.run(lambda db: db.execute(spelled(sql), values).rowcount)

@@ -1,5 +1,17 @@
 """The tables of a SQLite store. `MIGRATIONS[n]` takes a file from format n to format n + 1."""
 
+import functools
+import sqlite3
+
+from plainloop.journal import format1
+
+# The events and setups, from the seq {start} on, of the runs that meet {condition}.
+COMMITS = """
+    SELECT CAST(events AS BLOB), CAST(setups.body AS BLOB) FROM runs
+    CROSS JOIN commits ON key >= (number << 32) + {start} AND key < (number + 1) << 32
+    LEFT JOIN setups ON digest = setup WHERE {condition} ORDER BY turn, key
+"""
+
 # A row of `commits` holds the events of one append. Its key is the run's number times 2**32, plus
 # the first seq. So the primary key refuses a seq that is taken, and a step writes to no index.
 MIGRATIONS = [
@@ -28,4 +40,65 @@ MIGRATIONS = [
     CREATE TABLE commits (key INTEGER PRIMARY KEY, events TEXT NOT NULL, setup TEXT);
     CREATE TABLE setups (digest TEXT PRIMARY KEY, body TEXT NOT NULL)
     """,
+    """
+    ALTER TABLE runs RENAME COLUMN cancel TO closed;
+    UPDATE runs SET closed = false WHERE closed;
+    ALTER TABLE runs ADD COLUMN origin TEXT NOT NULL DEFAULT '';
+    ALTER TABLE runs ADD COLUMN key_hash TEXT;
+    ALTER TABLE runs ADD COLUMN conversation TEXT;
+    ALTER TABLE runs ADD COLUMN metadata TEXT;
+    CREATE INDEX runs_at_work ON runs (outcome, turn) WHERE outcome = 'running';
+    CREATE UNIQUE INDEX runs_by_key ON runs (key_hash) WHERE key_hash IS NOT NULL;
+    CREATE INDEX runs_by_conversation ON runs (conversation, started)
+        WHERE conversation IS NOT NULL;
+    CREATE TABLE labels (label TEXT, run_id TEXT, PRIMARY KEY (run_id, label)) WITHOUT ROWID;
+    CREATE INDEX labels_by_label ON labels (label);
+    CREATE TABLE calls (
+        run_id TEXT, call_id TEXT, top_run_id TEXT NOT NULL, conversation TEXT NOT NULL,
+        name TEXT NOT NULL, text TEXT NOT NULL, signature TEXT NOT NULL, status TEXT,
+        attempt TEXT NOT NULL, idempotency_key TEXT NOT NULL, at REAL NOT NULL,
+        item TEXT, kind TEXT, approver TEXT, PRIMARY KEY (run_id, call_id)
+    );
+    CREATE INDEX calls_by_signature ON calls (conversation, signature, at);
+    CREATE INDEX items_by_age ON calls (at) WHERE item IS NOT NULL;
+    CREATE INDEX items_by_run ON calls (top_run_id) WHERE item IS NOT NULL;
+    CREATE INDEX items_by_tool ON calls (conversation, name) WHERE item IS NOT NULL;
+    CREATE TABLE replies (
+        reply TEXT NOT NULL, goal TEXT NOT NULL, transcript TEXT NOT NULL, run_id TEXT NOT NULL,
+        at REAL NOT NULL, conversation TEXT, answered_at REAL NOT NULL, trusted BOOLEAN NOT NULL
+    );
+    CREATE INDEX replies_by_exchange ON replies (reply, goal, transcript, at);
+    CREATE INDEX replies_by_run ON replies (run_id);
+    CREATE TABLE mail (
+        number INTEGER PRIMARY KEY AUTOINCREMENT, run_id TEXT, kind TEXT NOT NULL,
+        body TEXT, due REAL, key TEXT UNIQUE, waiter TEXT, taken BOOLEAN NOT NULL DEFAULT false,
+        created REAL NOT NULL
+    );
+    CREATE INDEX mail_by_run ON mail (run_id, created);
+    CREATE INDEX mail_by_due ON mail (due) WHERE due IS NOT NULL;
+    CREATE TABLE shared (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID
+    """,
 ]
+
+
+@functools.lru_cache(256)
+def spelled(sql: str) -> str:
+    """Put SQLite's table names and placeholders into a shared statement."""
+    return sql.replace("{p}", "").replace("$", "?")
+
+
+def migrate(db: sqlite3.Connection, found: int) -> None:
+    """Bring the tables from the format that was found up to date, inside a transaction."""
+    for script in MIGRATIONS[found:]:
+        for statement in script.split(";"):
+            db.execute(statement)
+    if found == 1:
+        _index_format_1(db)
+
+
+def _index_format_1(db: sqlite3.Connection) -> None:
+    affected = spelled(format1.AFFECTED_RUNS.replace("{run_of_commit}", "key >> 32"))
+    commits = spelled(COMMITS.format(condition=format1.IN_TEAM, start=0))
+    for (run_id,) in db.execute(affected).fetchall():
+        for sql, values in format1.index_team(run_id, db.execute(commits, [run_id]).fetchall()):
+            db.execute(spelled(sql), values)

@@ -1,29 +1,14 @@
-"""The runtime's own tools. They act on the run, so no gate, timeout or retry applies to them."""
+"""The runtime's own tools, which every agent has."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from plainloop import compaction
 from plainloop._util.text import head
 from plainloop.errors import Stop
-from plainloop.events import CallFinished, CallStarted, Effect
+from plainloop.events import CallFinished
+from plainloop.execute import ManagedTool
 from plainloop.messages import Call, Json
-from plainloop.state import CallState
-from plainloop.tools.tool import Tool
-
-if TYPE_CHECKING:
-    from plainloop.run import Run
-
-
-class ManagedTool(Tool):
-    """`fn` is async, takes the run, the call and the arguments, and records the result itself."""
-
-    @property
-    def effect(self) -> Effect:
-        return "managed"
-
-    async def perform(self, run: "Run", progress: CallState, arguments: dict[str, Any]) -> None:
-        run.record(CallStarted(progress.call.id, self.name, "managed"))
-        await self.fn(run, progress.call, **arguments)
+from plainloop.run import Run
 
 
 class Builtin(ManagedTool):
@@ -40,16 +25,14 @@ class Builtin(ManagedTool):
         return self._description or ""
 
 
-async def _escalate(run: "Run", call: Call, /, reason: object = "", **more: object) -> None:
+async def _escalate(run: Run, call: Call, /, reason: object = "", **more: object) -> None:
     text = "A person was told. If you are reading this, they want you to try again."
     run.record(CallFinished(call.id, call.name, text, "runtime"))
     said = " ".join(str(part) for part in (reason, *more.values()) if part)
     raise Stop(f"The model gave up: {said or 'it gave no reason.'}", "asked")
 
 
-async def _read_result(
-    run: "Run", call: Call, /, call_id: str, offset: int = 0, **_: object
-) -> None:
+async def _read_result(run: Run, call: Call, /, call_id: str, offset: int = 0, **_: object) -> None:
     conversation, start = run.state.conversation, int(offset)
     whole = conversation.results.get(call_id)
     if whole is None:

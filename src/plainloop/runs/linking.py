@@ -1,0 +1,124 @@
+"""Finding the run that a `history` continues, so that its writes and open items still count.
+
+A history holds no id of ours, and may be trimmed or hold only the texts. So each run indexes a hash
+of its last exchange: what the user said, and what they were told.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from plainloop._util.text import short_hash
+from plainloop.events import Goal, Started
+from plainloop.messages import Message
+from plainloop.prompt import UNTRUSTED_HEADING
+from plainloop.protocols import Journal, ReplyRecord
+from plainloop.runs.config import AgentTool
+from plainloop.runs.load import load_state
+from plainloop.runs.result import closed_messages, is_notice, said_to_user
+from plainloop.state import State
+from plainloop.tools.tool import Tool
+from plainloop.tools.toolset import Toolset
+
+MAX_LOOK_BACK = 5  # exchanges; the program may have added some of its own
+
+
+class _Exchange(NamedTuple):
+    """A message of the user's and the reply to it, as hashes."""
+
+    reply: str
+    goal: str
+    transcript: str  # of all the exchanges before
+
+
+async def link_history(journal: Journal, started: Started, toolset: Toolset) -> Started:
+    """Give a run what it inherits from the conversation that its history tells of."""
+    started = started.replace(untrusted=await _is_untrusted(journal, started, toolset))
+    for exchange in reversed(_exchanges(started, started.history)[-MAX_LOOK_BACK:]):
+        found = await journal.find_reply(*exchange)
+        if found:
+            break
+    else:
+        return started
+    if not found.conversation:
+        return started
+    started = started.replace(conversation=found.conversation, answered_at=found.answered_at)
+    # With no user, a partial match may be a stranger's conversation: nothing of it is told.
+    if started.user is None and found.transcript != exchange.transcript:
+        return started
+    before = await load_state(journal, found.run_id)
+    awaited = before.conversation.awaited | {before.id: found.at}
+    return started.replace(awaited=awaited, handoffs=before.conversation.handoffs)
+
+
+def reply_records(state: State, said: str | None = None) -> list[ReplyRecord]:
+    """Index an ended run under each form in which its conversation may come back.
+
+    `said` is the text that the caller got, if that is not what `str(result)` gives.
+    """
+    started = state.started
+    has_calls = any(call.write or call.asked for *_, call in state.walk())
+    hands_on = has_calls or started.conversation or state.conversation.handoffs
+    asked = Message("user", "")
+    told = Message("assistant", said_to_user(state) if said is None else said)
+    as_texts = _exchanges(started, [*started.history, asked, told])[-1]
+    exchanges = {as_texts._replace(goal=started.goal_hash)}
+    if said is None:
+        exchanges.update(_exchanges(started, closed_messages(state))[-1:])
+    is_answer = state.ended is not None and state.ended.outcome == "done"
+    return [
+        ReplyRecord(
+            *exchange,
+            run_id=state.id,
+            at=state.at,
+            conversation=state.conversation_id if hands_on else None,
+            answered_at=state.at if is_answer else started.answered_at,
+            trusted=not state.conversation.untrusted,
+        )
+        for exchange in exchanges
+    ]
+
+
+def _exchanges(started: Started, messages: Sequence[Message]) -> list[_Exchange]:
+    """Pair each message of the user's with the reply that ended its turn, or else with none."""
+    pairs: list[tuple[str, str]] = []
+    for message in messages:
+        if message.role == "user":
+            pairs.append((message.text, ""))
+        elif pairs and message.role != "system":
+            is_reply = message.role == "assistant" and not message.calls
+            pairs[-1] = pairs[-1][0], message.text if is_reply else ""
+    exchanges, transcript = [], ""
+    for goal, reply in pairs:
+        exchanges.append(_Exchange(_reply_hash(started, reply), Goal(goal).short_hash, transcript))
+        transcript = short_hash(repr(exchanges[-1]))
+    return exchanges
+
+
+def _reply_hash(started: Started, text: str) -> str:
+    text = text.strip()
+    return short_hash(repr((started.agent, started.user, "" if is_notice(text) else text)))
+
+
+async def _is_untrusted(journal: Journal, started: Started, toolset: Toolset) -> bool:
+    history = started.history
+    if any(UNTRUSTED_HEADING in message.text[:200] for message in history):
+        return True
+    # The result of a tool that this agent does not know could have come from anywhere.
+    names = {toolset.own_name(call.name) for message in history for call in message.calls}
+    if any(_may_bring_untrusted(toolset.tools.get(name)) for name in names):
+        return True
+    if not (started.served and any(map(_may_bring_untrusted, toolset.tools.values()))):
+        return False
+    # A client's history may hold an answer that quotes outsiders, with no sign of the tool.
+    for text in {each.text for each in history if each.role == "assistant" and each.ok}:
+        if text and not await journal.is_trusted_reply(_reply_hash(started, text)):
+            return True
+    return False
+
+
+def _may_bring_untrusted(tool: Tool | None) -> bool:
+    if isinstance(tool, AgentTool):
+        toolset = tool.agent.fixed_toolset
+        if toolset is None or any(map(_may_bring_untrusted, toolset.tools.values())):
+            return True
+    return tool is None or tool.untrusted

@@ -1,0 +1,50 @@
+"""What makes two calls the same, however the model spells their arguments."""
+
+import json
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import Any
+
+from plainloop._util.text import short_hash
+from plainloop.messages import Json
+from plainloop.tools.render import render
+from plainloop.tools.tool import Tool
+
+
+def signature_of(tool: Tool, arguments: Json) -> str:
+    """Hash a call alike whether it says 149, 149.0 or "149", or spells out a default."""
+    return _hash(tool, arguments, list(arguments))
+
+
+def effect_of(tool: Tool, arguments: Json) -> str | None:
+    """Hash the arguments that the tool's `once` names. Return None if it names none."""
+    if isinstance(tool.once, bool):
+        return None
+    return _hash(tool, arguments, [name for name in tool.once if name in arguments])
+
+
+def _hash(tool: Tool, arguments: Json, names: Sequence[str]) -> str:
+    properties = tool.schema["properties"]
+    first, second = tool.validate(arguments), tool.validate(arguments)
+    given = {}
+    for name in names:
+        text = _spell(first[name])
+        # A model's field may default to a new id each time, or hide its value.
+        if text != _spell(second[name]) or "*****" in text:
+            text = _spell(arguments[name])
+        schema = properties.get(name)
+        default = schema.get("default") if isinstance(schema, dict) else None
+        if text != _spell(default):
+            given[name] = text
+    return short_hash(json.dumps([tool.name, given], sort_keys=True))
+
+
+def _spell(value: Any) -> str:
+    rendered = render(float(value) if isinstance(value, Decimal) else value)
+    plain = json.loads(rendered.text, parse_float=_number) if rendered.is_json else rendered.text
+    return json.dumps(plain, sort_keys=True)
+
+
+def _number(text: str) -> float:
+    number = float(text)
+    return int(number) if number.is_integer() else number
