@@ -15,7 +15,7 @@ from provider import Raw
 from safetensors.numpy import save_file
 
 from plainloop import Model
-from plainloop.messages import LEAKED, Call, Message, Request, ToolSpec, as_openai
+from plainloop.messages import Call, Message, Request, ToolSpec, as_openai
 from plainloop.models.local import turn
 from plainloop.models.local.client import Client
 from plainloop.models.local.convert import convert
@@ -218,8 +218,9 @@ def test_an_agent_without_tools_just_answers(take_turn, provider):
     assert provider.requests[0].keys().isdisjoint({"tools", "grammar"})
 
 
-def test_an_announced_call_neither_runs_nor_ends_the_run(take_turn, provider):
-    call = '<tool_call>\n{"name": "look_up", "arguments": {"order": "A-7"}}\n</tool_call>'
-    reply = take_turn(opening(0.1), f"Let me look:\n{call}")
-    assert "stop" not in provider.requests[-1]
-    assert reply.calls == (Call("look_up", unparsed=LEAKED),)
+@pytest.mark.parametrize(("yes", "calls"), [(0.5, (Call("look_up", {"order": "A-7"}),)), (0.1, ())])
+def test_a_call_after_words_is_drafted_and_reviewed(take_turn, provider, yes, calls):
+    answer = 'Let me look:\n<tool_call>\n{"name": "look_up", "arguments": {}}\n</tool_call>'
+    reply = take_turn(opening(0.1), answer, draft("look_up", order="A-7"), review(yes))
+    assert (reply.text, reply.calls) == ("Let me look:", calls)
+    assert "stop" not in provider.requests[1]

@@ -30,6 +30,7 @@ MAX_DOUBT = 0.005
 USUAL_PROSE = 0.02
 # For SmolLM3:
 REVIEW_QUESTION = "Is that function meant for what I asked? Answer Yes or No."
+GO_AHEAD = "Make that call."
 MIN_CONFIDENCE = 0.2  # the chance that it would call, times the chance that it then says yes
 
 
@@ -71,8 +72,8 @@ class Turn(ABC):
     async def sample(self, prompt: Request, **options: object) -> Sample:
         """Sample from the model, and count the tokens."""
         sample = await self.client.sample(prompt, options | NO_THINKING)
-        read = self.usage.input_tokens or sample.usage.input_tokens
-        self.usage = Usage(read, self.usage.output_tokens + sample.usage.output_tokens)
+        read = 0 if self.usage.input_tokens else sample.usage.input_tokens
+        self.usage += Usage(read, sample.usage.output_tokens)
         return sample
 
     @property
@@ -88,11 +89,11 @@ class Turn(ABC):
         if not tools or self.call_chance <= self.min_call_chance:
             return None
 
-        draft = await self._draft(tools, parallel=self.request.parallel)
+        draft = await self.draft(self.prompt, tools, parallel=self.request.parallel)
         if draft.cut_off:
             return Reply(calls=draft.calls, finish="length") if await self.fits(draft) else None
         new = drafts.new_calls(draft.calls, self.request)
-        sound = self._without_guesses(new, draft)
+        sound = self.sound_calls(draft)
         if new and not sound and self.needs_a_tool():
             return await self._call_prerequisite(new[0])
         return Reply(calls=sound) if sound and await self.fits(draft) else None
@@ -106,22 +107,25 @@ class Turn(ABC):
         named = [t for t in tools if (t.label or t.name) in words and not t.name.isalpha()]
         if not named:
             return None
-        draft = await self._draft(named, parallel=False)
-        sound = self._without_guesses(drafts.new_calls(draft.calls, self.request), draft)
+        draft = await self.draft(self.prompt, named, parallel=False)
+        sound = self.sound_calls(draft)
         return Reply(calls=sound) if sound and not draft.cut_off else None
 
-    def _without_guesses(self, calls: Sequence[Call], draft: Draft) -> tuple[Call, ...]:
+    def sound_calls(self, draft: Draft) -> tuple[Call, ...]:
+        """Keep the calls that are no repeat, and hold no guessed number."""
+        calls = drafts.new_calls(draft.calls, self.request)
         as_text = rewrite(self.request)
         texts = [as_text.instructions, *(message.text for message in as_text.messages)]
         guessed = draft.guessed_numbers("\n".join(texts))
         return tuple(c for c in calls if not any(n in c.arguments.values() for n in guessed))
 
-    async def _draft(self, tools: Sequence[ToolSpec], *, parallel: bool) -> Draft:
+    async def draft(self, prompt: Request, tools: Sequence[ToolSpec], *, parallel: bool) -> Draft:
+        """Have the model write valid calls to some of these tools."""
         room = self.room * 3 // 4  # the rest is for an answer in its place
         if room <= 0:
             return Draft("", [], cut_off=True)
         grammar = grammars.calls(tools, self.call_format, parallel=parallel)
-        sample = await self.sample(self.prompt, max_tokens=room, grammar=grammar)
+        sample = await self.sample(prompt, max_tokens=room, grammar=grammar)
         return Draft(sample.text, sample.tokens, cut_off=sample.cut_off)
 
     async def _answer(self) -> Reply:
@@ -164,15 +168,33 @@ class TemplateTurn(Turn):
 
     call_format = grammars.ONE_TAG_EACH
     min_call_chance = MIN_CONFIDENCE
-    # It may announce a call and then write it. To stop there would make the announcement the
-    # answer. Left whole, that call does not run, and the model is asked to make it properly.
-    answer_options = _NO_REPEATS
+    answer_options = _NO_REPEATS  # no stop at a call: see `take`
 
     def __init__(self, client: Client, request: Request, on_text: OnText | None) -> None:
         # Shown no tool but the one to give up, it makes others up in the middle of its answer.
         if all(tool.builtin and tool.name == "escalate" for tool in drafts.usable_tools(request)):
             request = request.replace(tools=())
         super().__init__(client, request, on_text)
+
+    async def take(self) -> Reply:
+        """Take the turn. An answer may announce a call and run on into it: draft that call too."""
+        reply = await super().take()
+        if not (reply.text and reply.calls):
+            return reply
+        self.usage = reply.usage or self.usage
+        calls = () if self.request.answer_only else await self._draft_announced(reply.text)
+        return reply.replace(calls=calls, usage=self.usage)
+
+    async def _draft_announced(self, announcement: str) -> tuple[Call, ...]:
+        if not self.request.tools:
+            return ()
+        self.call_chance = 1  # it has written one
+        exchange = [Message("assistant", announcement), Message("user", GO_AHEAD)]
+        prompt = self.prompt.replace(messages=[*self.prompt.messages, *exchange])
+        tools = drafts.usable_tools(self.request)
+        draft = await self.draft(prompt, tools, parallel=self.request.parallel)
+        sound = () if draft.cut_off else self.sound_calls(draft)
+        return sound if sound and await self.fits(draft) else ()
 
     def present(self, request: Request) -> Request:
         # What all agents share comes first, so that it stays in the prompt cache.
