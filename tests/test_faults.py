@@ -223,6 +223,7 @@ def test_half_an_answer_is_void_once_the_model_makes_a_call(shop, provider, go):
 def test_call_markup_after_some_words_is_neither_run_nor_the_answer(shop, provider, go):
     provider.say('I will.\n<tool_call>{"name":"refund","arguments":{}}</tool_call>', GOOD, "Done.")
     assert (go(shop.agent()).answer, shop.refunds) == ("Done.", [("A", 149)])
+    assert "Make it as a tool call" in provider.results()[0]
 
 
 def test_a_fallback_gets_its_own_retries_and_no_more(shop, provider):

@@ -45,6 +45,8 @@ def test_a_team_is_one_tree_under_the_callers_span(spans, shop, provider, go):
     assert spans.tree() == [("request", [outer])] and seen
     chats = spans.attributes("chat test")
     assert sum(chat["gen_ai.usage.input_tokens"] for chat in chats) == result.usage.input_tokens
+    for count in ("cache_write.input_tokens", "reasoning.output_tokens"):
+        assert {chat[f"gen_ai.usage.{count}"] for chat in chats} == {0}
     assert sum(chat["plainloop.cost_cents"] for chat in chats) == pytest.approx(result.cost_cents)
     assert spans.attributes("invoke_agent agent")[0]["gen_ai.conversation.id"] == "t"
 

@@ -10,7 +10,7 @@ from plainloop._util.text import format_call, one_line
 from plainloop.errors import ToolError
 from plainloop.events import Approver, CallFinished
 from plainloop.execute import finish
-from plainloop.messages import CUT_OFF
+from plainloop.messages import CUT_OFF, LEAKED
 from plainloop.run import Run, ValidatedCall
 from plainloop.state import UNKNOWN, CallState, settled_result
 from plainloop.tools.context import Approval
@@ -90,6 +90,10 @@ def _validate(run: Run, call: CallState, tool: Tool | None) -> ValidatedCall:
     unparsed = call.call.unparsed
     if unparsed == CUT_OFF:
         raise ToolError("The reply hit the output limit in this call. Make it again, shorter.")
+    if unparsed == LEAKED:
+        raise ToolError(
+            "It was written into your text. Make it as a tool call, with no other text."
+        )
     if unparsed is not None:
         # No text at all could be the start of any arguments, so a write must take none.
         harmless = tool.read_only or not tool.has_parameters

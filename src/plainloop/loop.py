@@ -179,8 +179,6 @@ def validate_answer(run: Run) -> Noted | None:
         return Noted("empty", "Your reply was empty. Call a tool, or give your answer.")
     if reply.finish == "length":
         return Noted("cut_off", "Your reply was cut off. Continue exactly where it stopped.")
-    if reply.text.rstrip().endswith("</tool_call>"):
-        return Noted("markup", "Your call did not run. Make it as a tool call, with no other text.")
     for extension in run.config.extensions:
         if why := extension.check_answer(run):
             return Noted("unfinished", why)

@@ -23,7 +23,9 @@ AnAgent = TypeVar("AnAgent", bound=Agent)
 
 _STANDARD_NAMES = {
     "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
     "gemini": "gcp.gemini",
+    "vertex": "gcp.vertex_ai",
     "mistral": "mistral_ai",
     "xai": "x_ai",
 }
@@ -135,7 +137,8 @@ class _Spans:
                 "gen_ai.usage.input_tokens": usage.input_tokens,
                 "gen_ai.usage.output_tokens": usage.output_tokens,
                 "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens,
-                "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
+                "gen_ai.usage.cache_write.input_tokens": usage.cache_write_tokens,
+                "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
             }
         )
         if reply.cost_cents is not None:

@@ -95,9 +95,18 @@ def test_a_rough_history_becomes_a_valid_request(shop, provider):
     provider.say("OK.")
     shop.agent().run("Go", history=history)
     assert [text[:9] for text in provider.results()] == ["one", "No result"]
-    for bad in ({"role": "tool", "tool_call_id": "y", "content": "?"}, {"content": "?"}, "Hi"):
+    for bad in ({"content": "?"}, "Hi"):
         with pytest.raises(SetupError, match=r"history\[0\]"):
             shop.agent().run("Go", history=[bad])
+    with pytest.raises(SetupError, match="no call just before it"):
+        shop.agent().run("Go", history=[*history, {"role": "tool", "tool_call_id": "y"}])
+
+
+def test_a_history_may_open_on_results_whose_calls_were_cut_away(shop, provider):
+    history = [{"role": "tool", "tool_call_id": name, "content": "full"} for name in "ab"]
+    provider.say("OK.")
+    shop.agent().run("And now?", history=[*history, {"role": "assistant", "content": "It is."}])
+    assert [m["content"] for m in provider.requests[0]["messages"][1:]] == ["It is.", "And now?"]
 
 
 class Slow:

@@ -1,5 +1,6 @@
 """OpenAI-style messages, in and out, for users who keep their conversations elsewhere."""
 
+import logging
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -72,6 +73,10 @@ class _Reader:
         self._unanswered.clear()
 
     def _read_result(self, given_id: object, text: str, media: tuple[Media, ...]) -> None:
+        if not self._taken:
+            # The history is the last few messages, and its start has cut a call from its result.
+            logging.getLogger("plainloop").info("A result that opens the history is left out.")
+            return
         if not self._unanswered[given_id]:
             raise ValueError("no call just before it has its tool_call_id")
         call = self._unanswered[given_id].popleft()
