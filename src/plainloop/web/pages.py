@@ -95,9 +95,15 @@ async def inbox(visit: RequestContext) -> Response:
     find = functools.partial(visit.agent.aruns, agent=mine, limit=SHOWN + 1)
     stopped = [r for why in _NEED_A_PERSON for r in await find(outcome="escalated", reason=why)]
     stopped.sort(key=lambda record: -record.started)
-    found = {"pending": await find(outcome="pending"), "escalated": stopped}
-    groups = {outcome: await _states(visit, records) for outcome, records in found.items()}
-    more = [outcome for outcome, records in found.items() if len(records) > SHOWN]
+    items = await visit.agent.apending(agent=mine)
+    items.sort(key=lambda item: item.kind != "in_doubt")
+    journal = visit.agent.journal
+    groups = {
+        "pending": [(await load_state(journal, item.run_id), [item]) for item in items[:SHOWN]],
+        "escalated": [(state, []) for state in await _states(visit, stopped)],
+    }
+    totals = {"pending": len(items), "escalated": len(stopped)}
+    more = [outcome for outcome, total in totals.items() if total > SHOWN]
     return _page(visit, "inbox", groups=groups, more=more)
 
 
