@@ -1,6 +1,6 @@
 """The seams to the outside: a model, a journal, and the reader of a stream."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 from typing import Literal, Protocol, TypedDict, Unpack, runtime_checkable
 
@@ -21,12 +21,6 @@ class ChatModel(Protocol):
 
     async def complete(self, request: Request, on_text: OnText | None) -> Reply:
         """Make one attempt, or raise ModelError. If `on_text` is given, stream text to it."""
-
-
-def with_fallbacks(model: ChatModel | None) -> Iterator[ChatModel]:
-    while model:
-        yield model
-        model = getattr(model, "fallback", None)
 
 
 class Stream(Protocol):

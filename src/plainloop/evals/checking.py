@@ -22,9 +22,8 @@ from plainloop.flow import Flow
 from plainloop.journal import is_in_memory
 from plainloop.messages import Call, Reply, Value
 from plainloop.models.model import Model
-from plainloop.protocols import with_fallbacks
 from plainloop.run import Effects, Run, ValidatedCall
-from plainloop.runs.config import Definition, Host, members_of
+from plainloop.runs.config import Definition, Host, members_of, with_fallbacks
 from plainloop.runs.result import Result
 from plainloop.runs.start import start_run
 from plainloop.testing import Line, ScriptedModel

@@ -20,9 +20,9 @@ from plainloop.journal import open_journal
 from plainloop.messages import ModelInfo, Reply, Request, Value
 from plainloop.models.model import Model
 from plainloop.prompt import Conversation, build_request
-from plainloop.protocols import ChatModel, OnText, with_fallbacks
+from plainloop.protocols import ChatModel, OnText
 from plainloop.run import Effects, Run, ValidatedCall
-from plainloop.runs.config import Definition, Host, config_for
+from plainloop.runs.config import Definition, Host, config_for, with_fallbacks
 from plainloop.runs.drive import begin, run_to_end
 from plainloop.state import CallState, State, fold
 from plainloop.testing import ScriptedModel

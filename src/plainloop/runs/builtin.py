@@ -1,5 +1,6 @@
 """The runtime's own tools, which every agent has."""
 
+from collections.abc import Callable
 from typing import Any
 
 from plainloop import compaction
@@ -14,15 +15,14 @@ from plainloop.run import Run
 class Builtin(ManagedTool):
     builtin = True
 
-    # The schema is written out and checked only on use, to keep it out of every cold start.
-    @property
-    def schema(self) -> Json:
-        assert self._schema
-        return self._schema
+    description = ""
+    schema: Json = {}
 
-    @property
-    def description(self) -> str:
-        return self._description or ""
+    def __init__(self, name: str, description: str, schema: Json, fn: Callable[..., Any]) -> None:
+        super().__init__(name, description, schema, fn)
+        # As they are written, and checked only on use, to keep that out of every cold start.
+        self.description = description
+        self.schema = schema
 
 
 async def _escalate(run: Run, call: Call, /, reason: object = "", **more: object) -> None:

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,7 +16,7 @@ from plainloop.events import Budget
 from plainloop.execute import ManagedTool
 from plainloop.guards import Guards, as_guards
 from plainloop.prompt import Instructions
-from plainloop.protocols import ChatModel, Journal, Stream, with_fallbacks
+from plainloop.protocols import ChatModel, Journal, Stream
 from plainloop.run import Effects, Extension, OnEvent, Run, RunConfig
 from plainloop.runs.builtin import ESCALATE, READ_RESULT
 from plainloop.tools.context import Context
@@ -243,3 +243,9 @@ async def _for_this_run(given: Any, argument: object) -> Any:
 
 def _joined(own: Iterable[T], above: Sequence[T]) -> tuple[T, ...]:
     return (*(each for each in own if each not in above), *above)
+
+
+def with_fallbacks(model: ChatModel | None) -> Iterator[ChatModel]:
+    while model:
+        yield model
+        model = getattr(model, "fallback", None)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import random
 import sqlite3
@@ -14,8 +15,9 @@ from typing import TypeVar
 
 from plainloop._util.aio import in_thread
 from plainloop.errors import StoreError
+from plainloop.journal import format1
 from plainloop.journal.sqlite import locks
-from plainloop.journal.sqlite.schema import MIGRATIONS, migrate
+from plainloop.journal.sqlite.schema import COMMITS, MIGRATIONS
 
 T = TypeVar("T")
 
@@ -208,3 +210,26 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
     )
+
+
+@functools.lru_cache(256)
+def spelled(sql: str) -> str:
+    """Put SQLite's table names and placeholders into a shared statement."""
+    return sql.replace("{p}", "").replace("$", "?")
+
+
+def migrate(db: sqlite3.Connection, found: int) -> None:
+    """Bring the tables from the format that was found up to date, inside a transaction."""
+    for script in MIGRATIONS[found:]:
+        for statement in script.split(";"):
+            db.execute(statement)
+    if found == 1:
+        _index_format_1(db)
+
+
+def _index_format_1(db: sqlite3.Connection) -> None:
+    affected = spelled(format1.AFFECTED_RUNS.replace("{run_of_commit}", "key >> 32"))
+    commits = spelled(COMMITS.format(condition=format1.IN_TEAM, start=0))
+    for (run_id,) in db.execute(affected).fetchall():
+        for sql, values in format1.index_team(run_id, db.execute(commits, [run_id]).fetchall()):
+            db.execute(spelled(sql), values)

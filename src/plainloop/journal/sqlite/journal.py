@@ -18,9 +18,9 @@ from plainloop.journal.sql import (
     as_row,
     statements_for,
 )
-from plainloop.journal.sqlite.database import Database, transaction
+from plainloop.journal.sqlite.database import Database, spelled, transaction
 from plainloop.journal.sqlite.locks import Presence
-from plainloop.journal.sqlite.schema import COMMITS, spelled
+from plainloop.journal.sqlite.schema import COMMITS
 from plainloop.protocols import Changes, RunRecord
 
 _NEEDS_SCRUB = "needs scrub"  # a shared value, while deleted rows may have left traces in the file

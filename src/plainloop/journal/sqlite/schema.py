@@ -1,10 +1,5 @@
 """The tables of a SQLite store. `MIGRATIONS[n]` takes a file from format n to format n + 1."""
 
-import functools
-import sqlite3
-
-from plainloop.journal import format1
-
 # The events and setups, from the seq {start} on, of the runs that meet {condition}.
 COMMITS = """
     SELECT CAST(events AS BLOB), CAST(setups.body AS BLOB) FROM runs
@@ -79,26 +74,3 @@ MIGRATIONS = [
     CREATE TABLE shared (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID
     """,
 ]
-
-
-@functools.lru_cache(256)
-def spelled(sql: str) -> str:
-    """Put SQLite's table names and placeholders into a shared statement."""
-    return sql.replace("{p}", "").replace("$", "?")
-
-
-def migrate(db: sqlite3.Connection, found: int) -> None:
-    """Bring the tables from the format that was found up to date, inside a transaction."""
-    for script in MIGRATIONS[found:]:
-        for statement in script.split(";"):
-            db.execute(statement)
-    if found == 1:
-        _index_format_1(db)
-
-
-def _index_format_1(db: sqlite3.Connection) -> None:
-    affected = spelled(format1.AFFECTED_RUNS.replace("{run_of_commit}", "key >> 32"))
-    commits = spelled(COMMITS.format(condition=format1.IN_TEAM, start=0))
-    for (run_id,) in db.execute(affected).fetchall():
-        for sql, values in format1.index_team(run_id, db.execute(commits, [run_id]).fetchall()):
-            db.execute(spelled(sql), values)

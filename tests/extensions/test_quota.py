@@ -1,0 +1,55 @@
+"""A ceiling for each user, over all of their runs."""
+
+import asyncio
+from datetime import timedelta
+
+import pytest
+from brain import Obedient, orders, until
+from stores import *  # noqa: F403
+
+from plainloop import Agent, Quota, SetupError
+from plainloop.testing import call
+
+DAY = timedelta(days=1)
+
+
+class Slow(Obedient):
+    async def complete(self, request, on_text):
+        await asyncio.sleep(0.02)
+        return await super().complete(request, on_text)
+
+
+def agent_with(quota, **options):
+    return Agent(Slow(price=(0, 100)), quota=quota, **options)  # a cent for each request
+
+
+@pytest.mark.usefixtures("either_store")
+def test_runs_at_once_spend_all_of_it_and_no_more():
+    agent = agent_with(Quota(cents=5, per=DAY))
+
+    async def main():
+        return await asyncio.gather(*(agent.arun("Hi", user="ann") for _ in range(12)))
+
+    results = asyncio.run(main())
+    assert sorted(str(result.reason) for result in results) == ["None"] * 5 + ["quota"] * 7
+    agent.delete(user="ann")
+    assert [agent.run("Hi", user=user).reason for user in ("ann", "bob")] == ["quota", None]
+
+
+def test_sub_agents_pay_from_it():
+    agent = agent_with(Quota(cents=1, per=DAY), tools=[Agent(name="helper")])
+    result = agent.run(orders(call("helper", task="Hi")), user="ann")
+    assert (result.reason, result.cost_cents) == ("quota", 1)
+
+
+def test_it_has_room_again_after_its_period():
+    agent = agent_with(Quota(cents=1, per=timedelta(seconds=0.2)))
+    stopped = until(lambda: (result := agent.run("Hi", user="ann")).reason and result)
+    until(lambda: agent.resume(stopped.id).outcome == "done")
+    assert stopped.reason == "quota"
+
+
+@pytest.mark.parametrize(("cents", "per"), [(-1, DAY), ("5", DAY), (5, 86400), (5, timedelta(0))])
+def test_a_bad_quota_is_refused(cents, per):
+    with pytest.raises(SetupError, match="quota"):
+        Quota(cents=cents, per=per)

@@ -1,0 +1,61 @@
+"""A hand-off keeps the thread with the new agent, under the first one's rules."""
+
+import pytest
+from brain import Bank, Obedient, orders
+
+from plainloop import Agent, Call, Handoff, SetupError, TextDelta, ToolError
+from plainloop.testing import call
+
+A, TRANSFER = call("refund", order="A"), call("transfer_to_billing")
+
+
+def team(**options):
+    bank = Bank()
+    billing = bank.agent(name="billing", instructions="You do billing.")
+    return bank, Agent(
+        Obedient(answer="Triage."), name="triage", tools=[Handoff(billing)], **options
+    )
+
+
+def test_the_new_agent_sees_the_conversation_streams_and_keeps_the_thread():
+    bank, triage = team()
+    triage.run("My order is A.", thread="t")
+    *events, last = triage.stream(orders(TRANSFER, A), thread="t")
+    assert (last.result.agent, bank.paid) == ("billing", ["A"])
+    assert [event.text for event in events if isinstance(event, TextDelta)] == ["Done."]
+    assert "My order is A." in bank.model.prompt
+    assert bank.model.requests[-1].instructions.startswith("You do billing.")
+
+    assert team()[1].run("Thanks", thread="t").agent == "billing"
+    assert triage.run(orders(call("transfer_to_triage")), thread="t").answer == "Triage."
+    assert triage.run("Hi", thread="t").agent == "triage"
+
+
+def test_the_gate_and_the_budget_carry_over_to_later_turns_and_resumes():
+    bank, triage = team(approve_writes=True, max_steps=2)
+    triage.run(orders(TRANSFER), thread="t")
+    waiting = triage.run(orders(A), thread="t")
+    assert triage.resume(waiting.id, approve=waiting.pending).agent == "billing"
+    assert bank.paid == ["A"]
+    assert team(max_steps=2)[1].run(orders(TRANSFER, A)).reason == "steps"
+
+
+def test_a_guard_carries_over():
+    def no_refunds(call, context):
+        if call.name == "refund":
+            raise ToolError("No.")
+
+    bank, triage = team(guard={Call: no_refunds})
+    triage.run(orders(TRANSFER, A), thread="t")
+    triage.run(orders(A), thread="t")
+    assert bank.paid == []
+
+
+def test_only_an_agent_that_was_handed_a_thread_may_read_it():
+    bank, triage = team()
+    triage.run("A secret", thread="t")
+    with pytest.raises(SetupError, match="belongs to the agent named 'triage'"):
+        bank.agent(name="billing").run("Hi", thread="t")
+    triage.run(orders(TRANSFER), thread="t")
+    assert bank.agent(name="billing").run("Hi", thread="t").outcome == "done"
+    assert triage.run("Hi", thread="t").agent == "billing"
