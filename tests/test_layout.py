@@ -19,7 +19,7 @@ MODULES = {
 
 
 def imports(module):
-    """Yield the modules of plainloop that one imports anywhere: in a function, or only for types."""
+    """Yield the modules that one imports anywhere, also in a function or only for types."""
     for node in ast.walk(ast.parse(MODULES[module].read_bytes())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names if alias.name in MODULES)

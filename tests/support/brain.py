@@ -8,7 +8,7 @@ from plainloop import Agent, Call, Context, ModelInfo, Rate, Reply, Usage, tool
 
 
 def orders(*calls):
-    """Write a message on which `Obedient` makes these calls, one reply for each, and then answers."""
+    """Write a message on which `Obedient` makes these calls, a reply for each, then answers."""
     replies = [each if isinstance(each, list) else [each] for each in calls]
     return json.dumps([[[call.name, call.arguments] for call in reply] for reply in replies])
 

@@ -204,10 +204,21 @@ class Model:
             self._wires[key] = wire_class(endpoint, self.timeout, self.options)
         return self._wires[key]
 
+    def _rates(self, endpoint: Endpoint, options: Json, *, thinks: bool) -> tuple[Rate, ...]:
+        """Return the given price or else the listed one, with what cache writes cost here."""
+        given = self._rate
+        found = (given,) if given else prices.listed_rates(endpoint, options, thinks=thinks)
+        if options.get("cache_control", {}).get("ttl") == "1h":
+            return tuple(r.replace(cache_write=max(r.cache_write or 0, r.input * 2)) for r in found)
+        factor = endpoint.provider.cache_write
+        if given and given.cache_write is None and factor != 1:
+            return (given.replace(cache_write=given.input * factor),)
+        return found
+
     def _describe(self) -> ModelInfo:
         endpoint, wire = self._resolved(), self._wire_for({})
         provider = endpoint.provider
-        rates = prices.rates(endpoint, wire.options, self._rate, thinks=wire.thinks)
+        rates = self._rates(endpoint, wire.options, thinks=wire.thinks)
         assumed_rates = (prices.ASSUMED_RATE,) if provider.paid and not rates else ()
         window = self._window or provider.context_window
         if not (window or self._rate):  # with a price given, the price table is not loaded

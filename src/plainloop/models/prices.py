@@ -16,19 +16,6 @@ _STANDARD_TIERS = (None, "auto", "default", "flex", "standard_only")
 _US_ONLY_FACTOR = 1.1  # of inference_geo="us"
 
 
-def rates(
-    endpoint: Endpoint, options: Json, given: Rate | None, *, thinks: bool
-) -> tuple[Rate, ...]:
-    """Return the rates as of now, since some change with the hour. Empty if they are unknown."""
-    found = (given,) if given else _listed_for(endpoint, options, thinks)
-    if options.get("cache_control", {}).get("ttl") == "1h":
-        return tuple(r.replace(cache_write=max(r.cache_write or 0, r.input * 2)) for r in found)
-    factor = endpoint.provider.cache_write
-    if given and given.cache_write is None and factor != 1:
-        return (given.replace(cache_write=given.input * factor),)
-    return found
-
-
 def listed_window(endpoint: Endpoint) -> int | None:
     """Return the context window that genai-prices lists."""
     window: int | None = getattr(_entry(endpoint), "context_window", None)
@@ -46,7 +33,8 @@ def retirement(endpoint: Endpoint) -> str | None:
     return None
 
 
-def _listed_for(endpoint: Endpoint, options: Json, thinks: bool) -> tuple[Rate, ...]:
+def listed_rates(endpoint: Endpoint, options: Json, *, thinks: bool) -> tuple[Rate, ...]:
+    """Return the rates as of now, since some change with the hour. Empty if they are unknown."""
     """Return the listed rates, as the request's options change them."""
     faster = options.get("service_tier") not in _STANDARD_TIERS or options.get("speed") == "fast"
     if faster or options.get("models"):  # with "models", OpenRouter may answer with any of them
