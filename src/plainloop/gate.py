@@ -84,7 +84,7 @@ def _validate(run: Run, call: CallState, tool: Tool | None) -> ValidatedCall:
         names = ", ".join(spec.name for spec in run.toolset.setup.tools)
         raise ToolError(f"There is no tool {call.call.name[:80]!r}. Use one of: {names}.")
     if not call.started:
-        _check_timing(run, call, tool)
+        _check_timing(run, call)
     if call.overtaken and call.by_model and not (tool.read_only or call.child or call.in_doubt):
         raise ToolError(OVERTAKEN)
     unparsed = call.call.unparsed
@@ -100,12 +100,16 @@ def _validate(run: Run, call: CallState, tool: Tool | None) -> ValidatedCall:
         if not (harmless and unparsed.strip() in ("", "null")):
             raise ToolError("The arguments were cut off, or are not a valid JSON object.")
     try:
-        return ValidatedCall(call, tool, tool.validate(call.call.arguments))
+        arguments = tool.validate(call.call.arguments)
     except ValueError as error:
         raise ToolError(str(error)) from None
+    for extension in () if call.started else run.config.extensions:
+        if why := extension.check_call(run, call.call.copy(), tool):
+            raise ToolError(why)
+    return ValidatedCall(call, tool, arguments)
 
 
-def _check_timing(run: Run, call: CallState, tool: Tool) -> None:
+def _check_timing(run: Run, call: CallState) -> None:
     """Refuse a call that the run's own rules do not allow now."""
     if call.refusal is not None:
         raise ToolError(call.refusal)
@@ -113,9 +117,6 @@ def _check_timing(run: Run, call: CallState, tool: Tool) -> None:
         raise ToolError("No tool may be called now. Give your answer.")
     if not run.toolset.setup.parallel and call is not run.state.turn_calls[0]:
         raise ToolError("Only one call a turn is allowed. Make this one next if need be.")
-    for extension in run.config.extensions:
-        if why := extension.check_call(run, call.call.copy(), tool):
-            raise ToolError(why)
 
 
 async def _missing_approval(

@@ -35,7 +35,6 @@ def retirement(endpoint: Endpoint) -> str | None:
 
 def listed_rates(endpoint: Endpoint, options: Json, *, thinks: bool) -> tuple[Rate, ...]:
     """Return the rates as of now, since some change with the hour. Empty if they are unknown."""
-    """Return the listed rates, as the request's options change them."""
     faster = options.get("service_tier") not in _STANDARD_TIERS or options.get("speed") == "fast"
     if faster or options.get("models"):  # with "models", OpenRouter may answer with any of them
         return ()

@@ -1,0 +1,83 @@
+"""The manual's extension outlasts a crash and a replay, and shows to a reader who lacks it."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from starlette.testclient import TestClient
+
+from plainloop import Agent, Extension, ManagedTool, SetupError
+from plainloop.evals import replay
+from plainloop.events import Opaque
+from plainloop.testing import ScriptedModel, call
+from plainloop.web import App
+
+PAGE = (Path(__file__).parents[2] / "docs" / "extensions.md").read_text("utf-8")
+APP = (
+    re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1]
+    + """
+from plainloop import Agent
+from plainloop.testing import ScriptedModel, call
+
+def send_refund(amount: int) -> str:
+    return "Refunded."
+
+def agent_with(rate, *replies):
+    async def fetch_rate():
+        return rate
+
+    return Agent(ScriptedModel(replies), tools=[send_refund], extensions=[EuroLimit(fetch_rate)])
+"""
+)
+
+
+def test_the_manuals_extension():
+    crash = "import os; agent_with(7.25, lambda request: os._exit(9)).run('Refund me')"
+    assert subprocess.run([sys.executable, "-c", APP + crash], check=False).returncode == 9
+    exec(APP, app := {})
+    refunds = (call("send_refund", amount=amount) for amount in (800, 700))
+    agent = app["agent_with"](1000.0, *refunds, "Done.")
+    result = agent.resume(agent.runs()[0].id)
+    assert [action.arguments for action in result.actions] == [{"amount": 700}]
+    assert agent.model.requests[0].messages[0].text == "1 euro is 7.25 yuan."
+    [fixed] = [each for each in agent.events(result.id) if isinstance(each, app["RateFixed"])]
+
+    assert [each.difference for each in replay(app["agent_with"](1.0), result.id)] == [""]
+
+    opaque = Agent().events(result.id)[fixed.seq]
+    assert (type(opaque), opaque.name, opaque.data) == (
+        Opaque,
+        "RateFixed",
+        {"yuan_per_euro": 7.25},
+    )
+    with TestClient(App(Agent(), token="a-token", read_only=True)) as client:
+        assert "RateFixed" in client.get(f"/runs/{result.id}?token=a-token").text
+
+
+def test_a_managed_tool_gets_the_run():
+    async def whose(run, call, greeting: str):
+        return f"{greeting}, {run.context.user}"
+
+    class Greeting(Extension):
+        tools = (ManagedTool("whose", "Greet.", None, whose),)
+
+    model = ScriptedModel([call("whose", greeting="Hello"), "Done."])
+    result = Agent(model, extensions=[Greeting()]).run("Hi", user="ann")
+    assert result.actions[0].result == "Hello, ann"
+    assert list(model.requests[0].tools[0].schema["properties"]) == ["greeting"]
+
+
+@pytest.mark.parametrize(("hook", "reason"), [("before", "error"), ("after", None)])
+def test_a_failing_hook_ends_in_a_result(hook, reason):
+    async def fail(self, run):
+        raise TimeoutError
+
+    broken = type("Broken", (Extension,), {hook: fail})
+    assert Agent(ScriptedModel(["Done."]), extensions=[broken()]).run("Hi").reason == reason
+
+
+def test_only_extensions_are_taken():
+    with pytest.raises(SetupError, match="instances of Extension"):
+        Agent(extensions=[Extension])
