@@ -70,7 +70,7 @@ async def _judge(
         validated = _validate(run, call, tool)
         holds: CallFinished | list[writes.Hold] = []
         if validated.tool.effect in ("write", "repeatable"):
-            validated, holds = await writes.review(run, validated)
+            validated, holds = await run.config.effects.review(run, validated, writes.review)
         if isinstance(holds, CallFinished):
             return holds
         return await _missing_approval(run, validated, holds) or validated

@@ -34,6 +34,7 @@ from plainloop.tools.toolset import Toolset
 
 log = logging.getLogger("plainloop")
 
+T = TypeVar("T")
 Folded = TypeVar("Folded")
 AnEvent = TypeVar("AnEvent", bound=Event)
 OnEvent = Callable[[Event], Awaitable[object] | object]
@@ -117,6 +118,10 @@ class Effects:
     leaving = False  # set by a process that shuts down: its runs stop between effects
     is_rehearsal = False  # set by replay and evaluation, whose runs must leave no trace
 
+    def adapt(self, config: "RunConfig") -> "RunConfig":
+        """Have the last word on the config of a run, a sub-agent or a hand-off."""
+        return config
+
     def prepare(self, model: ChatModel, run: "Run | None") -> Awaitable[ModelInfo]:
         """Get a model ready. `run` is None for the check of the set-up, before a run begins."""
         return model.prepare()
@@ -124,6 +129,18 @@ class Effects:
     def complete(self, run: "Run", request: Request, on_text: OnText | None) -> Awaitable[Reply]:
         assert run.model
         return run.model.complete(request, on_text)
+
+    def review(
+        self, run: "Run", call: ValidatedCall, look: Callable[["Run", ValidatedCall], Awaitable[T]]
+    ) -> Awaitable[T]:
+        """Look in the store for the earlier writes that bear on this one."""
+        return look(run, call)
+
+    def perform(
+        self, run: "Run", call: ValidatedCall, do: Callable[[], Awaitable[None]]
+    ) -> Awaitable[None]:
+        """Make a call that acts on the run itself, such as one of a sub-agent."""
+        return do()
 
     def invoke(
         self, run: "Run", call: ValidatedCall, context: Callable[[], Context]
@@ -180,7 +197,8 @@ class Run:
         self._unannounced: list[Event] = []
         self._saving = asyncio.Lock()
         self._folds: dict[int, tuple[int, Any]] = {}  # by extension: the next seq, and the fold
-        self._epoch = time.time() - time.monotonic()  # so that a change of clock costs no budget
+        # So that a change of clock costs no budget, and a team's events have one order.
+        self._epoch: float = self.top._epoch if self.above else time.time() - time.monotonic()
 
     def configure(self, config: RunConfig) -> None:
         self.config = config

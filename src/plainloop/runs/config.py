@@ -143,7 +143,7 @@ async def config_for(agent: Definition, context: Context, budget: Budget, host: 
         context = await with_deps(agent, context)
     toolset = await agent.toolset(context)
     await check_models(agent, toolset, budget, host.effects)
-    return idle_config(agent, host)._replace(
+    config = idle_config(agent, host)._replace(
         context=context,
         toolset=toolset,
         model=agent.model,
@@ -151,6 +151,7 @@ async def config_for(agent: Definition, context: Context, budget: Budget, host: 
         guards=() if agent.guard is None else as_guards(agent.guard),
         approve_writes=agent.approve_writes,
     )
+    return host.effects.adapt(config)
 
 
 async def joined_config(agent: Definition, above: RunConfig, run_id: str) -> RunConfig:
@@ -161,7 +162,7 @@ async def joined_config(agent: Definition, above: RunConfig, run_id: str) -> Run
     guards = () if agent.guard is None else as_guards(agent.guard)
     watchers = () if agent.on_event is None else (agent.on_event,)
     inherited = [extension for extension in above.extensions if extension.inherited]
-    return above._replace(
+    config = above._replace(
         context=context,
         toolset=await agent.toolset(context),
         model=agent.own_model or above.model or agent.model,
@@ -170,6 +171,7 @@ async def joined_config(agent: Definition, above: RunConfig, run_id: str) -> Run
         watchers=_joined(watchers, above.watchers),
         approve_writes=agent.approve_writes or above.approve_writes,
     )
+    return above.effects.adapt(config)
 
 
 def under(parent: Run, call_id: str, config: RunConfig) -> RunConfig:

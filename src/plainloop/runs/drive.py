@@ -168,10 +168,14 @@ class Watchdog:
         self._loop = asyncio.get_running_loop()
         self._poll: asyncio.Task[None] | None = None
         self._timer = self._loop.call_later(self._next_check(), self._check)
-        watchdogs[run.state.id] = self
+        self._is_closed = False
+        if not run.config.effects.is_rehearsal:  # it may have the id of a real run
+            watchdogs[run.state.id] = self
 
     def close(self) -> None:
-        watchdogs.pop(self.run.state.id, None)
+        self._is_closed = True
+        if watchdogs.get(self.run.state.id) is self:
+            del watchdogs[self.run.state.id]
         self._timer.cancel()
         if self._poll:
             self._poll.cancel()
@@ -187,7 +191,7 @@ class Watchdog:
 
     def _check(self) -> None:
         run = self.run
-        if watchdogs.get(run.state.id) is not self:
+        if self._is_closed:
             return
         # A write that was cut off would be a doubt of our own making, so it may run to its timeout.
         writing = run.team.writing
