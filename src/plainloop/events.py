@@ -88,6 +88,16 @@ class Aside(Value, frozen=True):
     output_schema: Json | None = None
 
 
+class Cause(Value, frozen=True):
+    """One reason why a call needs approval. `gate.explain` has the words for each kind."""
+
+    kind: Literal[
+        "rule", "stated", "rule_failed", "untrusted", "every_write", "overtaken", "changed",
+        "insists", "may_have_happened", "other_doubt", "once",
+    ]  # fmt: skip
+    details: tuple[str, ...] = ()
+
+
 class Event(Value, frozen=True, kw_only=True, tag=True):
     run_id: str = ""
     seq: int = 0  # its place in the run's journal
@@ -225,6 +235,7 @@ class Asked(Event, frozen=True):
     pending_id: str = ""
 
     # Of an approval.
+    causes: tuple[Cause, ...] = ()  # what `why` says, for a program to read
     approvers: tuple[Approver, ...] = ()  # all who must agree, in order
     signature: str = ""
     repeats: tuple[str, ...] | None = None  # the earlier writes that it allows for
@@ -474,6 +485,7 @@ class Routed(Chosen, frozen=True):
 
     stages: tuple[tuple[str, Stage], ...] = ()  # the node and the stage of each call
     waiting: tuple[tuple[str, Stage], ...] = ()  # reached, but yet to start
+    edges: tuple[tuple[str, str], ...] = ()  # those taken since the turn before
 
 
 StoredEvent = (

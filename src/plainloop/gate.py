@@ -8,7 +8,7 @@ from plainloop._util.aio import resolved
 from plainloop._util.redaction import redact
 from plainloop._util.text import format_call, one_line
 from plainloop.errors import ToolError
-from plainloop.events import Approver, CallFinished
+from plainloop.events import Approver, CallFinished, Cause
 from plainloop.execute import finish
 from plainloop.messages import CUT_OFF, LEAKED
 from plainloop.run import Run, ValidatedCall
@@ -18,16 +18,33 @@ from plainloop.tools.tool import Tool
 
 log = logging.getLogger("plainloop")
 
-CHANGED = "The tool's definition changed while the call was waiting, so it needs a new approval."
-UNTRUSTED = "The conversation holds text from outsiders, which may have steered the model."
-EVERY_WRITE = "Every call that can change something needs approval."
 OVERTAKEN = "The user sent a new message first."
+_EXPLANATIONS = {
+    "rule": "{} needs approval.",
+    "stated": "{}",
+    "rule_failed": "The approval rule of {} failed with {}.",
+    "untrusted": "The conversation holds text from outsiders, which may have steered the model.",
+    "every_write": "Every call that can change something needs approval.",
+    "overtaken": OVERTAKEN,
+    "changed": (
+        "The tool's definition changed while the call was waiting, so it needs a new approval."
+    ),
+    "insists": (
+        "The same call has already succeeded, and the model insists on making it again. If it is "
+        "meant to repeat, mark the tool repeatable=True or once=False, or read_only=True if it "
+        "changes nothing."
+    ),
+    "may_have_happened": "The same call was made before, and may already have taken effect.",
+    "other_doubt": "{} may already have taken effect.",
+    "once": "{} has been called with this {} before, in run {}.",
+}
 
 
 class _NeedsApproval(NamedTuple):
     """The details of the item to open: see `Asked`."""
 
     why: str
+    causes: tuple[Cause, ...]
     approver: Approver
     approvers: tuple[Approver, ...]
     signature: str
@@ -135,21 +152,23 @@ async def _missing_approval(
 
     # Whoever was to agree still is, though a correction or a new rule may no longer ask for them.
     if asked and not asked.held_by_doubt:
-        required = {each: required.get(each, asked.why) for each in asked.approvers} | required
+        before = asked.causes or (Cause("stated", (asked.why,)),)
+        required = {each: required.get(each, before) for each in asked.approvers} | required
     agreed = call.agreed
     if changed:
-        required = dict.fromkeys([*required, *agreed], CHANGED)
+        required = dict.fromkeys([*required, *agreed], (Cause("changed"),))
         agreed = ()
-    missing = {each: why for each, why in required.items() if each not in agreed}
+    missing = {each: causes for each, causes in required.items() if each not in agreed}
     only_doubts = not missing and all(hold.is_doubt for hold in holds)
     if holds:
-        reasons = [hold.why for hold in holds[: writes.MAX_LISTED]] + [missing.get("staff", "")]
-        missing["staff"] = " ".join(dict.fromkeys(reasons)).strip()
+        held_by = [hold.cause for hold in holds[: writes.MAX_LISTED]]
+        missing["staff"] = tuple(dict.fromkeys([*held_by, *missing.get("staff", ())]))
     if not missing:
         return None
-    approver, why = next(iter(missing.items()))
+    approver, causes = next(iter(missing.items()))
     return _NeedsApproval(
-        why=why,
+        why=explain(causes),
+        causes=causes,
         approver=approver,
         approvers=tuple(required | missing),
         signature=validated.signature,
@@ -158,23 +177,26 @@ async def _missing_approval(
     )
 
 
-async def _required(run: Run, call: ValidatedCall) -> dict[Approver, str]:
-    """List who must agree to the call, in order, each with the reason that they are given."""
-    required: dict[Approver, str] = {}
-    if call.tool.requires_approval and (approval := await _apply_rule(run, call)):
-        why = approval.why or f"{call.tool.name} needs approval."
-        required = dict.fromkeys(approval.approvers, why)
+def explain(causes: tuple[Cause, ...]) -> str:
+    return " ".join(_EXPLANATIONS[cause.kind].format(*cause.details) for cause in causes)
+
+
+async def _required(run: Run, call: ValidatedCall) -> dict[Approver, tuple[Cause, ...]]:
+    """List who must agree to the call, in order, each with the reasons that they are given."""
+    required: dict[Approver, tuple[Cause, ...]] = {}
+    if call.tool.requires_approval:
+        required = await _apply_rule(run, call)
     if call.tool.effect in ("write", "repeatable"):
         if run.state.conversation.untrusted:
-            required["staff"] = f"{UNTRUSTED} {required.get('staff', '')}".strip()
+            required["staff"] = (Cause("untrusted"), *required.get("staff", ()))
         elif call.state.overtaken:  # no model chose it, so none can think again
-            required.setdefault("staff", OVERTAKEN)
+            required.setdefault("staff", (Cause("overtaken"),))
         elif run.config.approve_writes:
-            required.setdefault("staff", EVERY_WRITE)
+            required.setdefault("staff", (Cause("every_write"),))
     return required
 
 
-async def _apply_rule(run: Run, call: ValidatedCall) -> Approval | None:
+async def _apply_rule(run: Run, call: ValidatedCall) -> dict[Approver, tuple[Cause, ...]]:
     rule = call.tool.requires_approval
     try:
         if callable(rule):
@@ -184,11 +206,12 @@ async def _apply_rule(run: Run, call: ValidatedCall) -> Approval | None:
         raise
     except Exception as error:
         log.exception("The approval rule of %s failed.", call.tool.name)
-        why = f"The approval rule of {call.tool.name} failed with {type(error).__name__}."
-        return Approval("staff", why=why)
-    if isinstance(rule, Approval):
-        return rule
-    return Approval("staff") if rule else None
+        return {"staff": (Cause("rule_failed", (call.tool.name, type(error).__name__)),)}
+    if not rule:
+        return {}
+    approval = rule if isinstance(rule, Approval) else Approval("staff")
+    cause = Cause("stated", (approval.why,)) if approval.why else Cause("rule", (call.tool.name,))
+    return dict.fromkeys(approval.approvers, (cause,))
 
 
 def is_safe_to_repeat(call: CallState, tool: Tool | None) -> bool:

@@ -221,7 +221,7 @@ class Run:
         state = self.state
         place = {"run_id": state.id, "seq": state.seq, "at": self._epoch + time.monotonic()}
         event = event.replace(**place)
-        state.apply(event if type(event) in _STORED else _as_opaque(event).replace(**place))
+        state.apply(event if type(event) in _STORED else as_opaque(event).replace(**place))
         self._unannounced.append(event)
 
     async def commit(self, *, durable: bool = False) -> None:
@@ -361,7 +361,7 @@ class Run:
                 log.exception("on_event failed. The run goes on.")
 
 
-def _as_opaque(event: Event) -> events.Opaque:
+def as_opaque(event: Event) -> events.Opaque:
     """Wrap an extension's own event, so that a reader without the extension can still hold it."""
     try:
         data = msgspec.json.decode(msgspec.json.encode(event.replace(run_id="", seq=0, at=0)))

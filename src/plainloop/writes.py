@@ -19,7 +19,7 @@ from typing import NamedTuple
 import msgspec
 
 from plainloop._util.text import format_call, one_line, short_hash
-from plainloop.events import CallFinished, Ended
+from plainloop.events import CallFinished, Cause, Ended
 from plainloop.protocols import CallRecord, Journal
 from plainloop.run import Run, ValidatedCall
 from plainloop.tools.identity import effect_of, signature_of
@@ -29,19 +29,14 @@ SECRET = "secret"  # the name under which the store keeps the key of its hashes
 
 ALREADY_DONE = "This call has already succeeded, so it was not run again. Use its result."
 ALREADY_WAITING = "The same call was waiting for approval already, so nobody was asked again."
-INSISTS = (
-    "The same call has already succeeded, and the model insists on making it again. If it is "
-    "meant to repeat, mark the tool repeatable=True or once=False, or read_only=True if it "
-    "changes nothing."
-)
-MAY_HAVE_HAPPENED = "The same call was made before, and may already have taken effect."
+MAY_HAVE_HAPPENED = Cause("may_have_happened")
 
 
 class Hold(NamedTuple):
     """An earlier write because of which a call needs approval."""
 
     attempt: str
-    why: str
+    cause: Cause
     is_doubt: bool = False  # if so, the hold ends when that doubt is settled
 
 
@@ -63,8 +58,7 @@ async def review(run: Run, call: ValidatedCall) -> tuple[ValidatedCall, CallFini
                 holds.append(finding)
     if owner := await _other_owner(run, call):
         names = ", ".join(call.tool.once)  # type: ignore[arg-type]
-        why = f"{call.tool.name} has been called with this {names} before, in run {_run_of(owner)}."
-        holds.append(Hold(owner, why))
+        holds.append(Hold(owner, Cause("once", (call.tool.name, names, _run_of(owner)))))
     return call, holds
 
 
@@ -125,8 +119,8 @@ async def _compare(run: Run, call: ValidatedCall, write: CallRecord) -> CallFini
     can_be_settled = in_doubt and bool(write.run_id)
     if write.signature != call.signature:
         if in_doubt and not call.state.started:
-            why = f"{write.text} may already have taken effect."
-            return Hold(write.attempt, why, is_doubt=can_be_settled)
+            cause = Cause("other_doubt", (write.text,))
+            return Hold(write.attempt, cause, is_doubt=can_be_settled)
         return None
     if call.tool.repeatable:
         return None
@@ -155,7 +149,7 @@ async def _repeat_of_a_success(
     if not call.state.by_model:  # a graph's own cycle is meant, and no model is there to be told
         return None if write.run_id == run.state.id else Hold(write.attempt, MAY_HAVE_HAPPENED)
     if _was_told(run, write):
-        return Hold(write.attempt, INSISTS)
+        return Hold(write.attempt, Cause("insists"))
     text = ALREADY_DONE
     if since := await run.config.journal.writes_since(write.conversation, write.at):
         listed = "; ".join(each.text for each in since[-MAX_LISTED:])

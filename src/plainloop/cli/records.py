@@ -11,7 +11,7 @@ from plainloop.agent import Agent
 from plainloop.cli.options import Commands, add_command
 from plainloop.cli.terminal import out, out_either, out_json
 from plainloop.errors import SetupError
-from plainloop.events import Asked, Event, Replied
+from plainloop.events import Event, Replied
 from plainloop.runs.load import unknown_run
 from plainloop.runs.service import delete_runs
 from plainloop.runs.trace import lines_for, requests_of
@@ -74,8 +74,6 @@ def show(args: argparse.Namespace) -> int:
 
 
 def _heading(event: Event, step: int, before: Event) -> list[str]:
-    if isinstance(event, Asked):
-        return [f"   {event.id} waits for a person: {event.why}"]
     if not isinstance(event, Replied):
         return []
     aside, usage = getattr(before, "aside", None), event.usage
@@ -96,7 +94,8 @@ def _show_context(agent: Agent, args: argparse.Namespace) -> int:
     if pieces is None:
         raise SetupError(f"Run {args.run} has no step {args.context}: choose from 1 to {steps}.")
     if args.json:
-        out_json([piece._asdict() for piece in pieces])
+        fields = "source", "role", "tokens", "text"
+        out_json([{name: getattr(piece, name) for name in fields} for piece in pieces])
         return 0
     for piece in pieces:
         out(f"--- {piece.source} ({piece.role}, about {piece.tokens} tokens)\n{piece.text}")

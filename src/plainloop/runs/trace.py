@@ -5,26 +5,14 @@ from typing import NamedTuple
 
 import msgspec
 
+from plainloop import events
 from plainloop._util.text import format_call, measure, one_line
-from plainloop.events import (
-    CallFinished,
-    CallRetrying,
-    Chosen,
-    Compacted,
-    Decided,
-    Event,
-    Noted,
-    Planned,
-    Recalled,
-    Remembered,
-    Replied,
-    Requested,
-    RequestFailed,
-)
-from plainloop.messages import Message, Request, measure_message
+from plainloop.events import Event, Requested
+from plainloop.messages import Media, Message, Request, measure_message
 from plainloop.models.formats import prompted
 from plainloop.prompt import Conversation, build_request
 from plainloop.protocols import Journal
+from plainloop.run import as_opaque
 from plainloop.runs.load import read_with_thread
 from plainloop.state import folding
 
@@ -36,6 +24,7 @@ class Piece(NamedTuple):
     role: str
     tokens: int  # estimated
     text: str
+    media: tuple[Media, ...] = ()
 
 
 def pieces(conversation: Conversation, request: Request) -> list[Piece]:
@@ -55,9 +44,14 @@ def _piece(message: Message) -> Piece:
     if message.reasoning:
         lines.insert(0, f"(reasoning) {msgspec.json.encode(message.reasoning.data).decode()}")
     lines += [f"({call.id}) {format_call(call.name, call.arguments)}" for call in message.calls]
-    lines += map(repr, message.media)
+    lines += map(describe_media, message.media)
     source = f"{message.source}: {message.call_id}" if message.call_id else message.source
-    return Piece(source, message.role, measure_message(message).tokens, "\n".join(lines))
+    tokens = measure_message(message).tokens
+    return Piece(source, message.role, tokens, "\n".join(lines), message.media)
+
+
+def describe_media(media: Media) -> str:
+    return f"[{media.name or media.mime}, {len(media.data):,} bytes]"
 
 
 class Sent(NamedTuple):
@@ -71,14 +65,14 @@ class Sent(NamedTuple):
         return build_request(self.conversation, self.intent)
 
     def pieces(self) -> list[Piece]:
-        """The request as the model got it, piece by piece."""
+        """List the request as the model got it, piece by piece."""
         request = self.request()
         request = prompted.rewrite(request) if self.conversation.model.prompted else request
         return pieces(self.conversation, request)
 
 
-def requests_in(events: Iterable[Event], run_id: str) -> Iterator[Sent]:
-    for event, state in folding(events):
+def requests_in(thread: Iterable[Event], run_id: str) -> Iterator[Sent]:
+    for event, state in folding(thread):
         if isinstance(event, Requested) and state.id == run_id:
             yield Sent(state.spent.steps + 1, event, state.conversation)
 
@@ -87,28 +81,98 @@ async def requests_of(journal: Journal, run_id: str) -> Iterator[Sent]:
     return requests_in(await read_with_thread(journal, run_id), run_id)
 
 
-def lines_for(event: Event) -> list[str]:
-    """What a person following a run would want to read about an event."""
+class Line(NamedTuple):
+    """One thing to say about an event. The terminal and the pages each have words for its kind."""
+
+    kind: str
+    text: str = ""
+    subject: str = ""  # the tool, the item or the extension's event that it is about
+
+
+# Each kind of line, as the terminal writes it.
+TERMINAL = {
+    "call": "-> {text}",
+    "result": "<- {subject}: {text}",
+    "retry": "   {text}; trying again",
+    "request_failed": "   {text}",
+    "approval": "   {subject} waits for approval: {text}",
+    "in_doubt": "   {subject} is in doubt: {text}",
+    "question": "   {subject} asks the user: {text}",
+    "event": "   {subject} waits for an event: {text}",
+    "timer": "   {subject} waits for a time: {text}",
+    "approved": "   {subject} approved{text}",
+    "denied": "   {subject} denied{text}",
+    "settled": "   {subject} settled{text}",
+    "withdrawn": "   {subject} withdrawn{text}",
+    "lapsed": "   {subject} no longer needs approval{text}",
+    "received": "   the user said: {text}",
+    "noted": "   told the model: {text}",
+    "caught_up": "   told the model of other turns: {text}",
+    "compacted": "   made room in the context",
+    "summarized": "   made room in the context with a summary",
+    "set_aside": "   set aside part of the context: {text}",
+    "detached": "   the conversation went on without this run",
+    "handed_off": "   handed the conversation to {text}",
+    "charged": "   paid for {text}",
+    "planned": "   {text}",
+    "recalled": "   recalled: {text}",
+    "remembered": "   remembered: {text}",
+    "extension": "   {subject}: {text}",
+}
+
+
+def describe(event: Event) -> list[Line]:
+    """Say what a person following a run would want to know about an event."""
     match event:
-        case Planned():
-            return [f"   {one_line(step, 200)}" for step in str(event).splitlines()]
-        case Recalled() | Remembered():
-            verb = type(event).__name__.lower()
-            return [f"   {verb}: {one_line(fact.text, 200)}" for fact in event.facts]
-        case Replied() | Chosen():
-            return [f"-> {one_line(format_call(c.name, c.arguments), 300)}" for c in event.calls]
-        case CallFinished(status="runtime"):
-            return []
-        case CallFinished():
-            return [f"<- {event.name}: {one_line(event.digest or event.text, 200)}"]
-        case CallRetrying():
-            return [f"   {event.error}; trying again"]
-        case RequestFailed():
-            return [f"   {one_line(event.error, 300)}"]
-        case Decided():
-            return [f"   {event.id} {event.verdict}{f' by {event.by}' if event.by else ''}"]
-        case Noted():
-            return [f"   told the model: {one_line(event.text, 200)}"]
-        case Compacted():
-            return ["   made room in the context" + (" with a summary" if event.summary else "")]
+        case events.Replied() | events.Chosen():
+            return [Line("call", format_call(call.name, call.arguments)) for call in event.calls]
+        case events.CallFinished() if event.status != "runtime":
+            return [Line("result", event.digest or event.text, event.name)]
+        case events.CallRetrying():
+            return [Line("retry", event.error)]
+        case events.RequestFailed():
+            return [Line("request_failed", event.error)]
+        case events.Asked():
+            return [Line(event.kind, event.why, event.id)]
+        case events.Decided():
+            return [Line(event.verdict, event.by or "", event.id)]
+        case events.Received():
+            return [Line("received", event.text)]
+        case events.Noted():
+            return [Line("noted", event.text)]
+        case events.CaughtUp() if event.text:
+            return [Line("caught_up", event.text)]
+        case events.Compacted():
+            return [Line("summarized" if event.summary else "compacted", event.summary)]
+        case events.SetAside():
+            return [Line("set_aside", event.note)]
+        case events.Detached():
+            return [Line("detached")]
+        case events.HandedOff():
+            return [Line("handed_off", name) for name in event.handoffs[-1:]]
+        case events.Charged():
+            return [Line("charged", event.purpose)]
+        case events.Planned():
+            return [Line("planned", step) for step in str(event).splitlines()]
+        case events.Recalled():
+            return [Line("recalled", fact.text) for fact in event.facts]
+        case events.Remembered():
+            return [Line("remembered", fact.text) for fact in event.facts]
+        case events.Reminded() | events.Pinned() if event.text:
+            return [Line("noted", event.text)]
+        case events.Opaque():
+            return [Line("extension", event.text, event.name)]
     return []
+
+
+def lines_for(event: Event) -> list[str]:
+    """Write an event for the terminal. A stream holds an extension's event as its own class."""
+    if not isinstance(event, events.StoredEvent | events.TextDelta):
+        event = as_opaque(event)
+    lines = []
+    for kind, text, subject in describe(event):
+        short = one_line(text, 200 if kind == "result" else 300)
+        if isinstance(event, events.Decided) and short:
+            short = f" by {short}"
+        lines.append(TERMINAL[kind].format(text=short, subject=subject))
+    return lines

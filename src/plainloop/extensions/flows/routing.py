@@ -8,7 +8,7 @@ import itertools
 import os
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from plainloop._util.redaction import describe
 from plainloop._util.text import head
@@ -56,6 +56,15 @@ class Position:
             if stage == "do" or (stage == "fill" and not result.ok):
                 self.node_results.pop(node, None)
                 self.node_results[node] = result
+
+
+class _Reached(NamedTuple):
+    """Where the results of a turn lead."""
+
+    stages: list[tuple[str, Stage]]
+    filled: dict[str, Json]  # the arguments that a model has filled in, by node
+    failure: str | None
+    edges: tuple[tuple[str, str], ...]
 
 
 class _Briefed(Delegate):
@@ -108,7 +117,7 @@ class Router(Extension[Position]):
 
     async def take_turn(self, run: Run) -> bool:
         state, position = run.state, run.folded(self)
-        waiting, filled, failure = self._reached(position)
+        waiting, filled, failure, edges = self._reached(position)
         held = set(map(self._entry, self._graph.held_back({name for name, _ in waiting})))
         ready = [each for each in waiting if each not in held]
         spent = [
@@ -121,14 +130,14 @@ class Router(Extension[Position]):
             again = (
                 self._entry(name) if name in filled else (name, stage) for name, stage in waiting
             )
-            run.record(Routed(waiting=tuple(again)))
+            run.record(Routed(waiting=tuple(again), edges=edges))
             if failure:
                 raise Stop(failure, "asked")
             raise Stop(f"The node {spent[0]} has had all of its visits.", "repeating")
         if ready:
             calls = [self._call(run, name, stage, filled.get(name)) for name, stage in ready]
             later = tuple(each for each in waiting if each in held)
-            run.record(Routed(calls=tuple(calls), stages=tuple(ready), waiting=later))
+            run.record(Routed(calls=tuple(calls), stages=tuple(ready), waiting=later, edges=edges))
             return True
         last = next(reversed(position.node_results.values()))
         answer = last.text.strip() or "(empty)"
@@ -137,18 +146,17 @@ class Router(Extension[Position]):
         run.record(Routed(answer=answer))
         return True
 
-    def _reached(
-        self, position: Position
-    ) -> tuple[list[tuple[str, Stage]], dict[str, Json], str | None]:
-        """Find the stages that come next, the arguments filled in for them, and any failure."""
+    def _reached(self, position: Position) -> _Reached:
         routed = position.routed
         if routed is None:
-            return [self._entry(self._graph.start)], {}, None
+            return _Reached([self._entry(self._graph.start)], {}, None, ())
         reached, filled, failure = list(routed.waiting), {}, None
+        edges = []
         for (name, stage), call in zip(routed.stages, routed.calls, strict=True):
             node, result = self._graph.nodes[name], position.turn_results[call.id]
             if not result.ok and node.on_failure:
                 reached.append(self._entry(node.on_failure))
+                edges.append((name, node.on_failure))
             elif not result.ok:
                 reached.append((name, stage) if stage == "choose" else self._entry(name))
                 failure = f"The node {name} failed: {head(result.text, 200)}"
@@ -158,8 +166,10 @@ class Router(Extension[Position]):
             elif stage == "do" and node.model_chooses:
                 reached.append((name, "choose"))
             else:
-                reached += map(self._entry, _next_nodes(node, result.value))
-        return list(dict.fromkeys(reached)), filled, failure
+                following = _next_nodes(node, result.value)
+                reached += map(self._entry, following)
+                edges += [(name, each) for each in following]
+        return _Reached(list(dict.fromkeys(reached)), filled, failure, tuple(edges))
 
     def _entry(self, name: str) -> tuple[str, Stage]:
         return next((name, stage) for stage in _STAGES if (name, stage) in self._tools)
