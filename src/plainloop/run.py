@@ -219,9 +219,8 @@ class Run:
     def record(self, event: Event) -> None:
         """Apply an event to the state. It reaches the journal with the next commit."""
         state = self.state
-        place = {"run_id": state.id, "seq": state.seq, "at": self._epoch + time.monotonic()}
-        event = event.replace(**place)
-        state.apply(event if type(event) in _STORED else as_opaque(event).replace(**place))
+        event = event.replace(run_id=state.id, seq=state.seq, at=self._epoch + time.monotonic())
+        state.apply(event if type(event) in _STORED else as_opaque(event))
         self._unannounced.append(event)
 
     async def commit(self, *, durable: bool = False) -> None:
@@ -230,9 +229,10 @@ class Run:
             unsaved = self.state.events[self._saved :]
             if not unsaved:
                 return
-            listed = any(type(event) in _LISTED for event in unsaved)
+            listed = not _LISTED.isdisjoint(map(type, unsaved))
             record = self._run_record() if listed else None
-            changes = self._changes(unsaved)
+            only_reads = not (listed or self.state.has_written or self.state.items or self.taken)
+            changes = None if only_reads else self._changes(unsaved)
             await self.config.journal.append(unsaved, record, durable, changes)
             if changes:
                 del self.taken[: len(changes.taken)]
@@ -363,11 +363,13 @@ class Run:
 
 def as_opaque(event: Event) -> events.Opaque:
     """Wrap an extension's own event, so that a reader without the extension can still hold it."""
+    bare = event.replace(run_id="", seq=0, at=0)
     try:
-        data = msgspec.json.decode(msgspec.json.encode(event.replace(run_id="", seq=0, at=0)))
+        data = msgspec.json.decode(msgspec.json.encode(bare))
     except TypeError as error:
         raise SetupError(f"An event may hold only what JSON can ({error}).") from None
-    return events.Opaque(data.pop("type"), data, str(event.replace(run_id="", seq=0, at=0)))
+    name = data.pop("type")
+    return events.Opaque(name, data, str(bare), run_id=event.run_id, seq=event.seq, at=event.at)
 
 
 def restore(event: Event, kinds: Sequence[type[Event]]) -> Event:

@@ -214,6 +214,7 @@ class State:
         self.turn_calls: list[CallState] = []  # those of the latest reply
         self.open_calls: dict[str, CallState] = {}  # those with no result yet
         self.items: dict[str, CallState] = {}  # by the id of each Asked, open or not
+        self.has_written = False
 
         # Its life.
         self.queued: events.Queued | None = None  # while it waits to be taken up
@@ -371,6 +372,7 @@ class State:
         call = self.calls[event.call_id]
         call.started = event
         if event.effect in ("write", "repeatable"):
+            self.has_written = True
             call.maybe_applied = call.in_doubt
             _set_write(call, "running", event)
 

@@ -67,6 +67,9 @@ _ADD_REPLY = (
     f"INSERT INTO {{p}}replies ({_REPLIES}) VALUES ({_places(len(ReplyRecord.__struct_fields__))})"
 )
 _ADD_MAIL = "INSERT INTO {p}mail (run_id, kind, body, due, created) VALUES ($1, $2, $3, $4, $5)"
+_UNREAD_MAIL = (
+    f"SELECT {_MAIL} FROM {{p}}mail AS mail WHERE run_id = $1 AND NOT taken ORDER BY number"
+)
 _TAKE_MAIL = "UPDATE {p}mail SET taken = TRUE, body = '', due = NULL WHERE number = $1"
 
 _TOP_LEVEL = "coalesce(parent, '') = ''"  # spelt so that no planner takes the index of parents
@@ -283,7 +286,7 @@ class SQLJournal(abc.ABC):
         return bool(await self._mail("key = $1", key))
 
     async def mail(self, run_id: str) -> list[Mail]:
-        return await self._mail("run_id = $1 AND NOT taken ORDER BY number", run_id)
+        return [Mail(*row) for row in await self._query(_UNREAD_MAIL, run_id)]
 
     async def close_mailbox(self, run_id: str, closed: bool = True) -> None:
         await self._execute("UPDATE {p}runs SET closed = $2 WHERE id = $1", run_id, closed)
