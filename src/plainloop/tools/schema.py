@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 import math
 import re
@@ -51,23 +52,20 @@ def _build_validator(annotation: Any, written: str) -> Validator:
 
 def validator_for_schema(what: str, schema: Json) -> Validator:
     """Build a validator from a JSON Schema. `what` names its owner in an error."""
-    import jsonschema_rs
+    from plainloop.tools.json_schema import compile_schema  # late, since few programs need it
 
     try:
         schema = msgspec.json.decode(msgspec.json.encode(schema))
-        validator = jsonschema_rs.validator_for(schema, retriever=_never_fetch)
-    except (TypeError, ValueError, jsonschema_rs.ReferencingError) as error:
+        find_problems = compile_schema(schema)
+    except (TypeError, ValueError) as error:
         cause = str(error).splitlines()[0]
         raise SetupError(
             f"Correct the JSON Schema of {what}, which is not valid: {cause}"
         ) from None
 
     def convert(value: Any) -> Any:
-        problems = [
-            _format_problem(e.instance_path, e.message) for e in validator.iter_errors(value)
-        ]
-        if problems:
-            raise ValueError("; ".join(problems[:5]))
+        if problems := list(itertools.islice(find_problems(value), 5)):
+            raise ValueError("; ".join(_format_problem(*each) for each in problems))
         return msgspec.json.decode(msgspec.json.encode(value))  # a copy, for the tool to keep
 
     return _with_nested_json(Validator(schema, convert))
@@ -93,10 +91,6 @@ def _with_nested_json(validator: Validator) -> Validator:
         return validator.convert(decoded)
 
     return Validator(validator.schema, convert)
-
-
-def _never_fetch(uri: str) -> Any:
-    raise ValueError("a $ref must point inside the schema")
 
 
 def _is_plain(annotation: Any, outer: tuple[Any, ...] = ()) -> bool:

@@ -1,0 +1,88 @@
+"""Checking values against a JSON Schema that was written by hand or came from a server."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+
+import jsonschema
+import pydantic_core
+import referencing
+import referencing.exceptions
+from referencing.jsonschema import DRAFT202012, specification_with
+
+from plainloop.messages import Json
+
+Problem = tuple[list[object], str]  # where in the value, and what is wrong there
+
+
+def compile_schema(schema: Json) -> Callable[[Any], Iterator[Problem]]:
+    """Make a function that lists a value's problems, or raise ValueError for a bad schema."""
+    draft: Any = jsonschema.validators.validator_for(
+        schema, default=jsonschema.Draft202012Validator
+    )
+    try:
+        draft.check_schema(schema, format_checker=None)
+        specification = specification_with(schema.get("$schema", ""), default=DRAFT202012)
+        root = specification.create_resource(schema)
+        _check_parts(root, referencing.Registry().resolver_with_root(root))
+    except jsonschema.SchemaError as error:
+        raise ValueError(error.message) from None
+    except referencing.exceptions.Unresolvable as error:
+        raise ValueError(f"a $ref must point inside the schema, unlike {error.ref!r}") from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    # An empty registry, so that nothing is ever fetched.
+    validator = _exact(draft)(schema, registry=referencing.Registry())
+
+    def problems(value: Any) -> Iterator[Problem]:
+        return ((list(each.path), each.message) for each in validator.iter_errors(value))
+
+    return problems
+
+
+def _check_parts(resource: referencing.Resource[Any], resolver: Any) -> None:
+    """Follow each reference and compile each pattern now, and not in the middle of a run."""
+    if isinstance(resource.contents, dict):
+        if isinstance(reference := resource.contents.get("$ref"), str):
+            resolver.lookup(reference)
+        if isinstance(pattern := resource.contents.get("pattern"), str):
+            _matcher(pattern)
+    for part in resource.subresources():
+        _check_parts(part, resolver.in_subresource(part))
+
+
+@functools.cache
+def _exact(draft: Any) -> Any:
+    keywords = {"pattern": _check_pattern, "multipleOf": _check_multiple}
+    return jsonschema.validators.extend(draft, keywords)  # type: ignore[no-untyped-call]
+
+
+def _check_pattern(_: Any, pattern: str, value: Any, __: Json) -> Iterator[Exception]:
+    if isinstance(value, str) and not _matcher(pattern)(value):
+        yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _check_multiple(validator: Any, step: float, value: Any, _: Json) -> Iterator[Exception]:
+    """Compare as decimals, since in binary 19.99 is no multiple of 0.01."""
+    if validator.is_type(value, "number") and _as_written(value) % _as_written(step):
+        yield jsonschema.ValidationError(f"{value!r} is not a multiple of {step}")
+
+
+def _as_written(number: float) -> Fraction:
+    return Fraction(Decimal(str(number)))
+
+
+@functools.lru_cache(1024)
+def _matcher(pattern: str) -> Callable[[str], object]:
+    """Prefer pydantic's engine, which knows \\p{L} and never backtracks. It has no look-ahead."""
+    try:
+        text = pydantic_core.core_schema.str_schema(pattern=pattern)
+        return pydantic_core.SchemaValidator(text).isinstance_python
+    except pydantic_core.SchemaError:
+        try:
+            return re.compile(pattern).search
+        except re.error as error:
+            raise ValueError(f"the pattern {pattern!r} cannot be read ({error})") from None
