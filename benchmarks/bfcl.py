@@ -48,8 +48,8 @@ def sample(cases: list[Case], part: str, size: int, seed: int) -> list[Case]:
     return sorted(pool, key=turn)[:size]
 
 
-def calls_made(model: str, case: Case, steps: int) -> list[tuple[str, dict[str, Any]]]:
-    """Run a case, and list the calls that really ran."""
+def calls_made(model: str, case: Case, steps: int) -> list[tuple[str, dict[str, Any]]] | None:
+    """Run a case, and list the calls that really ran. Return None if the model failed."""
 
     def said_by(role: str) -> Iterator[str]:
         return (message["content"] for message in case["messages"] if message["role"] == role)
@@ -69,6 +69,7 @@ def calls_made(model: str, case: Case, steps: int) -> list[tuple[str, dict[str, 
         result = agent.result(event.run_id)
     if result.reason in ("model_error", "time"):
         print(result.summary)
+        return None
     return [(action.name, action.arguments) for action in result.actions]
 
 
@@ -90,7 +91,7 @@ def main() -> None:
     for case in sample(cases, args.part, args.sample, args.seed):
         start = time.perf_counter()
         calls = calls_made(args.model, case, args.steps)
-        ok = calls_match(calls, case["expected"])
+        ok = calls is not None and calls_match(calls, case["expected"])
         total.update([case["category"], "all"])
         right.update([case["category"], "all"] if ok else [])
         verdict = "right" if ok else f"WRONG {json.dumps(calls)}"

@@ -129,3 +129,12 @@ def test_a_prompt_that_is_too_long(url, prefix):
 def test_an_enforced_schema(url):
     request = Request("", [Message("user", "Name a fruit.")], max_output=40, output_schema=SCHEMA)
     assert json.loads(ask(url, "llamacpp", request).text)["city"] in ("北京", "Oslo")
+
+
+def test_a_request_straight_after_a_stream_gets_through(url):
+    async def stream_several():
+        model = Model("llamacpp:smol", base_url=url)
+        request = Request("", [Message("user", "Hi")], max_output=1)
+        return [await model.complete(request, [].append) for _ in range(6)]
+
+    assert [reply.usage.output_tokens for reply in asyncio.run(stream_several())] == [1] * 6

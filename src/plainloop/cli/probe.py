@@ -125,7 +125,10 @@ def _state_cost(info: ModelInfo, max_cents: float | None, max_tokens: int) -> st
         return f"Its price is unknown. This uses at most {max_tokens:,} tokens, usually a tenth."
     if not any(rate.input or rate.output for rate in info.rates):
         return "This costs nothing."
-    return f"This costs at most {max_cents:g} US cent{'' if max_cents == 1 else 's'}."
+    cents = f"{max_cents:g} US cent{'' if max_cents == 1 else 's'}"
+    if not info.obeys_cap:
+        return f"This stops at {cents}. The model obeys no cap, so its last reply can pass that."
+    return f"This costs at most {cents}."
 
 
 def _format_finding(finding: "Finding") -> str:

@@ -185,6 +185,7 @@ PROVIDERS = {
     "vllm": Provider("http://localhost:8000/v1", (), "free", root="/v1"),
     "llamacpp": Provider(
         "http://localhost:8080/v1", (), "free", root="/v1", parallel_default=False,
+        keep_alive=False,
     ),
     "lmstudio": Provider("http://localhost:1234/v1", (), "free", root="/v1"),
 }

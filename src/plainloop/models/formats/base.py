@@ -161,6 +161,8 @@ class Wire(ABC):
         url = endpoint.url.with_path(path + self.path)
         self.origin = f"{url.with_user(None)} {self.model}"  # see Reasoning
         headers = self.headers | self.options.pop("extra_headers", {})
+        if not provider.keep_alive:
+            headers = {"Connection": "close"} | headers
         self._client = HttpClient(url.with_query(endpoint.url.query), headers, timeout)
 
     @abstractmethod

@@ -44,6 +44,7 @@ class Provider(NamedTuple):
     instructions_in_input: bool = False  # in Responses, it caches instructions only there
 
     # Request fields
+    keep_alive: bool = True  # False: it drops a connection after a stream, without saying so
     tool_choice: bool = True  # it accepts tool_choice: "none"
     parallel_default: bool | None = True  # of parallel_tool_calls; None: it has no such switch
     stream_usage: bool = True  # it accepts stream_options
