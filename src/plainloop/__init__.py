@@ -30,6 +30,8 @@ from plainloop.tools.tool import Tool, tool
 
 if TYPE_CHECKING:
     from plainloop.extensions.flows.graph import Node
+    from plainloop.extensions.skills import Skills
+    from plainloop.extensions.tool_search import ToolSearch
     from plainloop.flow import Flow
     from plainloop.mcp import MCP
     from plainloop.memory import Fact, Memory
@@ -41,6 +43,8 @@ _LAZY = {
     "Node": "extensions.flows.graph",
     "Fact": "memory",
     "Memory": "memory",
+    "Skills": "extensions.skills",
+    "ToolSearch": "extensions.tool_search",
 }
 
 
@@ -87,11 +91,13 @@ __all__ = [
     "RunBusy",
     "RunRecord",
     "SetupError",
+    "Skills",
     "Stop",
     "StoreError",
     "TextDelta",
     "Tool",
     "ToolError",
+    "ToolSearch",
     "Transient",
     "UnknownRun",
     "Usage",

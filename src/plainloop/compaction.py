@@ -90,7 +90,8 @@ def _make_room(state: State, longest: float) -> Compacted | Aside:
     """Shrink the prompt in the cheapest way, or ask for the summary that this needs first."""
     conversation, overflows = state.conversation, state.setbacks.overflows
     entries = [entry for entry in conversation.entries if not conversation.is_pinned(entry)]
-    fixed = conversation.tokens - _tokens(entries)
+    fixed = conversation.tokens - _tokens(entries) + conversation.pin_tokens
+    entries = [entry for entry in entries if not conversation.is_repeated(entry)]
     if fixed > _window_limit(conversation) or overflows > MAX_OVERFLOWS:
         raise _does_not_fit(state, fixed)
     room = int(longest) - fixed
@@ -117,7 +118,8 @@ def _make_room(state: State, longest: float) -> Compacted | Aside:
         summary = state.aside_replies[aside.purpose].strip() or transcript(conversation, barest)
         event = event.replace(summarise_before=cut, summary=head(summary, summary_tokens * 3 // 2))
 
-    smaller = _tokens(conversation.compacted(event)) < _tokens(conversation.entries)
+    tokens_after = _tokens(conversation.compacted(event)) + conversation.pin_tokens
+    smaller = tokens_after < _tokens(conversation.entries)
     # A first refusal may be about the room asked for the output, which the next request lowers.
     large_output = conversation.model.max_output > max(fixed, LARGE_OUTPUT)
     if not (smaller or (overflows == 1 and large_output)):

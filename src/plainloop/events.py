@@ -338,7 +338,8 @@ class Pinned(Event, frozen=True, kw_only=True):
     """Text is repeated after each compaction, and in the summary. A source has one at a time."""
 
     source: str = ""
-    text: str = ""
+    text: str = ""  # if it is empty, the source's pin is taken away
+    in_summary: bool = True
 
     def message(self) -> Message:
         return Message("user", self.text, self.source)

@@ -16,7 +16,7 @@ from plainloop._util.aio import call_either
 from plainloop._util.redaction import describe, redact
 from plainloop._util.text import encodable, head, is_longer, short_hash
 from plainloop.errors import Stop, ToolError, Transient
-from plainloop.events import CallFinished, CallRetrying, CallStarted, Decided, Effect
+from plainloop.events import CallFinished, CallRetrying, CallStarted, Decided, Effect, Status
 from plainloop.guards import apply_guards
 from plainloop.protocols import Mail
 from plainloop.run import Run, ValidatedCall
@@ -214,7 +214,8 @@ async def success(call: CallState, tool: Tool | None, value: Any) -> CallFinishe
             digest = f"The call succeeded, but its digest failed with {type(error).__name__}."
     text, is_json, media = render(value)
     name = call.call.name
-    return CallFinished(call.call.id, name, text, is_json=is_json, media=media, digest=digest)
+    status: Status = "runtime" if tool and not tool.is_action else "ok"
+    return CallFinished(call.call.id, name, text, status, is_json, media=media, digest=digest)
 
 
 def _failure(call: ValidatedCall, error: BaseException) -> CallFinished:

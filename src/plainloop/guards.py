@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from plainloop._util.aio import resolved
-from plainloop._util.redaction import describe
+from plainloop._util.redaction import describe, redact
 from plainloop.errors import SetupError, Stop, ToolError
 from plainloop.events import CallFinished, Event, Goal, Replied
 from plainloop.messages import Call
@@ -55,6 +55,20 @@ async def apply_guards(guards: Sequence[Guard], event: Guarded, context: Context
         log.exception("The guard failed, so the run stops.")
         raise Stop(f"The guard failed with {describe(error)}") from error
     return event
+
+
+async def guard_calls(
+    guards: Sequence[Guard], calls: Sequence[Call], context: Context
+) -> tuple[tuple[Call, ...], dict[str, str]]:
+    """Return the calls as the guards leave them, and the words of each refusal by call id."""
+    passed, refusals = [], {}
+    for call in calls:
+        try:
+            call = (await apply_guards(guards, call, context)).replace(id=call.id, via=call.via)
+        except ToolError as refusal:
+            refusals[call.id] = redact(str(refusal))
+        passed.append(call)
+    return tuple(passed), refusals
 
 
 async def _apply(guard: Guard, event: Guarded, context: Context) -> Guarded:

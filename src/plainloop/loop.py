@@ -13,7 +13,7 @@ import msgspec
 from plainloop import budget, compaction, gate, mailbox
 from plainloop._util.redaction import describe, redact
 from plainloop._util.text import encodable, measure
-from plainloop.errors import ModelError, SetupError, Stop, ToolError
+from plainloop.errors import ModelError, SetupError, Stop
 from plainloop.events import (
     Aside,
     ModelChosen,
@@ -25,7 +25,7 @@ from plainloop.events import (
     TextDelta,
 )
 from plainloop.execute import execute
-from plainloop.guards import apply_guards
+from plainloop.guards import apply_guards, guard_calls
 from plainloop.messages import (
     CUT_OFF,
     Call,
@@ -355,27 +355,24 @@ def _is_credible(usage: Usage) -> bool:
 def _normalize_calls(run: Run, reply: Reply) -> tuple[Call, ...]:
     if not reply.calls or reply.finish == "refused":
         return ()
-    calls = [parsed(call.replace(name=run.toolset.own_name(call.name))) for call in reply.calls]
+    calls = list(map(parsed, reply.calls))
     if reply.finish == "length":
         # Even if it parses: some servers close the braces of a call that they cut off.
         calls[-1] = Call(calls[-1].name, id=calls[-1].id, unparsed=CUT_OFF)
+    calls = list(map(run.toolset.resolve, calls))
     return with_distinct_ids(calls, run.state.conversation.results)
 
 
 async def _guarded(run: Run, reply: Replied) -> Replied:
     """Apply the guards to a reply and to each of its calls. Its cost stays as it is."""
-    guards, calls, refusals = run.config.guards, [], {}
+    guards = run.config.guards
     try:
         passed = await apply_guards(guards, reply, run.context)
-        for call in with_distinct_ids(list(passed.calls), run.state.conversation.results):
-            try:
-                call = (await apply_guards(guards, call, run.context)).replace(id=call.id)
-            except ToolError as refusal:
-                refusals[call.id] = redact(str(refusal))
-            calls.append(call)
+        calls = with_distinct_ids(list(passed.calls), run.state.conversation.results)
+        calls, refusals = await guard_calls(guards, calls, run.context)
     except BaseException:
         run.record(reply.replace(text="", calls=(), finish="stop", reasoning=None, withheld=True))
         raise
     return reply.replace(
-        text=passed.text, calls=tuple(calls), reasoning=passed.reasoning, refusals=refusals
+        text=passed.text, calls=calls, reasoning=passed.reasoning, refusals=refusals
     )

@@ -76,6 +76,7 @@ class Call(Value, frozen=True):
     # A model hands over argument text here, as it came. The runtime moves what it can parse
     # to `arguments`, so in the journal this is set only on a call that must not run.
     unparsed: str | None = None
+    via: str = ""  # the tool through which the model made it: see `Tool.dispatches`
 
     def copy(self) -> Self:
         """Copy the call for a user's code, which then cannot change what runs."""

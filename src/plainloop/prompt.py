@@ -85,7 +85,7 @@ class Conversation:
             case events.Reminded():
                 self._put_before_goal(event.message())
             case events.Pinned():
-                self.pins[event.message().source] = event.message()
+                self._pin(event.message())
             case events.Compacted():
                 self._restart(self.compacted(event))
                 for message in self.pins.values():
@@ -143,6 +143,14 @@ class Conversation:
     def is_pinned(self, entry: Entry) -> bool:
         return entry.pinned and entry.turn == self.turn
 
+    def is_repeated(self, entry: Entry) -> bool:
+        """Tell whether an entry is a copy of a pin, which the next compaction replaces."""
+        return entry.message.source in self.pins
+
+    @property
+    def pin_tokens(self) -> int:
+        return sum(measure_message(message).tokens for message in self.pins.values())
+
     def estimate_input(self, request: Requested) -> int:
         """Estimate the input tokens of a request for which the provider gave no count."""
         likely = request.max_input // 3 if request.aside else round(self.tokens * self.scale)
@@ -157,7 +165,7 @@ class Conversation:
             summary = Message("user", f"{SUMMARY_HEADING}{warning}\n{event.summary}", "summary")
             entries.append(Entry(summary, measure_message(summary), cut - 1, self.turn))
         for entry in self.entries:
-            if entry.position >= cut:
+            if entry.position >= cut and not self.is_repeated(entry):
                 old = entry.position < event.drop_results_before
                 entries.append(self._shrunk(entry, 0 if old else event.max_result_tokens))
         return entries
@@ -220,6 +228,12 @@ class Conversation:
             self.learned = self.learned | {self.model.name: known | failure.learned}
             self.cache = {}
 
+    def _pin(self, message: Message) -> None:
+        if message.text:
+            self.pins[message.source] = message
+        else:
+            self.pins.pop(message.source, None)
+
     def _put_before_goal(self, message: Message) -> None:
         if not message.text:
             return
@@ -250,6 +264,8 @@ class Conversation:
 
     def _as_sent(self, call: Call) -> Call:
         """Return the call under its tool's name as the model knows it."""
+        if call.via:
+            call = Call(call.via, {"name": call.name, "arguments": call.arguments}, call.id)
         name = safe_name(call.name)
         if name == call.name:
             return call

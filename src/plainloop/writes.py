@@ -88,8 +88,8 @@ def _unfinished_in_history(run: Run, call: ValidatedCall) -> list[CallRecord]:
     unknown = {message.call_id for message in history if message.role == "tool" and not message.ok}
     calls = [each for message in history for each in message.calls if each.id in unknown]
     found = []
-    for each in calls:
-        if run.toolset.own_name(each.name) != call.tool.name:
+    for each in map(run.toolset.resolve, calls):
+        if each.name != call.tool.name:
             continue
         try:
             signature = signature_of(call.tool, each.arguments)

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from msgspec import UNSET, Meta, field
 
 from plainloop.errors import Reason, SetupError
-from plainloop.events import Outcome
+from plainloop.events import Chosen, Outcome, Replied
 from plainloop.messages import Json, Value, as_openai
 from plainloop.state import CallState, State
 
@@ -79,7 +79,7 @@ def case_from(state: State) -> Json:
 def _listed(state: State, progress: CallState) -> Json | None:
     call, finished, decided = progress.call, progress.finished, progress.decided
     if progress.corrected:  # the model is held to what it said itself
-        said = (each for message in state.conversation.messages for each in message.calls)
+        said = (each for e in state.events if isinstance(e, Replied | Chosen) for each in e.calls)
         call = next((each for each in said if each.id == call.id), call)
     listed: Json = {"name": progress.call.name, "arguments": call.arguments}
     if finished and progress.ran:

@@ -147,7 +147,7 @@ async def config_for(agent: Definition, context: Context, budget: Budget, host: 
         context=context,
         toolset=toolset,
         model=agent.model,
-        extensions=tuple(agent.extensions),
+        extensions=(*agent.extensions, *toolset.extensions),
         guards=() if agent.guard is None else as_guards(agent.guard),
         approve_writes=agent.approve_writes,
     )
@@ -162,11 +162,12 @@ async def joined_config(agent: Definition, above: RunConfig, run_id: str) -> Run
     guards = () if agent.guard is None else as_guards(agent.guard)
     watchers = () if agent.on_event is None else (agent.on_event,)
     inherited = [extension for extension in above.extensions if extension.inherited]
+    toolset = await agent.toolset(context)
     config = above._replace(
         context=context,
-        toolset=await agent.toolset(context),
+        toolset=toolset,
         model=agent.own_model or above.model or agent.model,
-        extensions=_joined(agent.extensions, inherited),
+        extensions=_joined([*agent.extensions, *toolset.extensions], inherited),
         guards=_joined(guards, above.guards),
         watchers=_joined(watchers, above.watchers),
         approve_writes=agent.approve_writes or above.approve_writes,

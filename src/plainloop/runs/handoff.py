@@ -73,7 +73,7 @@ async def after_handoffs(config: RunConfig, name: str, handoffs: tuple[str, ...]
 async def _handed_over(config: RunConfig, name: str, agent: Definition) -> RunConfig:
     joined = await joined_config(agent, config, config.context.run_id)
     back, own = _HandBack(name, config), joined.toolset
-    tools = [each for each in own.tools.values() if each.name != back.name]
+    tools = [each for each in own.listed.values() if each.name != back.name]
     toolset = Toolset(
         own.setup.instructions, [*tools, READ_RESULT, back], own.output, parallel=own.setup.parallel
     )

@@ -104,7 +104,7 @@ async def _is_untrusted(journal: Journal, started: Started, toolset: Toolset) ->
     if any(UNTRUSTED_HEADING in message.text[:200] for message in history):
         return True
     # The result of a tool that this agent does not know could have come from anywhere.
-    names = {toolset.own_name(call.name) for message in history for call in message.calls}
+    names = {toolset.resolve(call).name for message in history for call in message.calls}
     if any(_may_bring_untrusted(toolset.tools.get(name)) for name in names):
         return True
     if not (started.served and any(map(_may_bring_untrusted, toolset.tools.values()))):
@@ -121,4 +121,4 @@ def _may_bring_untrusted(tool: Tool | None) -> bool:
         toolset = tool.agent.fixed_toolset
         if toolset is None or any(map(_may_bring_untrusted, toolset.tools.values())):
             return True
-    return tool is None or tool.untrusted
+    return tool is None or tool.untrusted or any(map(_may_bring_untrusted, tool.reaches))

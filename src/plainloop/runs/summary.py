@@ -1,6 +1,7 @@
 """A run in words for a support person. It is built from the journal, with no model call."""
 
 from plainloop._util.text import format_call, one_line
+from plainloop.events import Pinned
 from plainloop.items import pending_items
 from plainloop.protocols import Pending
 from plainloop.state import CallState, State
@@ -32,7 +33,8 @@ def summarize(state: State) -> str:
         status += f" ({ended.reason})"
     goal = one_line(state.goal.text, 500) if state.goal else "(withheld by a guard)"
     lines = [f"Run {state.id}: {status}.", f"Goal: {goal}"]
-    for source, pinned in state.conversation.pins.items():
+    pins = [each.message() for each in state.events if isinstance(each, Pinned) and each.in_summary]
+    for source, pinned in {each.source: each for each in pins}.items():
         shown = [one_line(line, 300) for line in pinned.text.splitlines()]
         lines += _section(source.capitalize(), shown)
     lines += _account(state)

@@ -64,6 +64,12 @@ class Tool:
     digest: Callable[[Any], Any] | None = None
     builtin = False
 
+    # For a tool that is part of a feature, such as tool search.
+    reaches: "Sequence[Tool]" = ()  # tools that the run has through this one, and does not list
+    dispatches = False  # a call of it with (name, arguments) is that tool's call
+    is_action = True  # False keeps its successes out of `actions` and of exported cases
+    extensions: Sequence[Any] = ()  # each is an Extension of any run that has the tool
+
     def __init__(
         self, name: str, description: str | None, schema: Json | None, fn: Callable[..., Any]
     ) -> None:

@@ -1,0 +1,51 @@
+"""What `ToolSearch` and `CodeMode` share: each takes tools, and offers them in another way."""
+
+import abc
+from collections.abc import Sequence
+
+from plainloop.errors import SetupError
+from plainloop.runs.config import Tools, as_tool
+from plainloop.tools.tool import Tool, ToolSource
+
+
+class AlwaysListed(Tool):
+    """A tool that the instructions name, so the model has it directly wherever it is nested."""
+
+
+class Wrapper(abc.ABC):
+    """A source of tools that is made of other tools and sources."""
+
+    def __init__(self, tools: Tools) -> None:
+        if callable(tools) or isinstance(tools, str | ToolSource):
+            raise SetupError(f"{type(self).__name__} takes a list of tools, as in [lookup].")
+        self.instructions: dict[str, str] = {}  # those of the sources, once they are listed
+        self._given = list(map(as_tool, tools))
+        self._sources = [each for each in self._given if not isinstance(each, Tool)]
+        self._built: tuple[list[Tool], list[Tool]] | None = None  # the inner tools, and ours
+
+    @abc.abstractmethod
+    def wrap(self, tools: list[Tool]) -> list[Tool]:
+        """Make the tools that stand for these. It is called again only if they change."""
+
+    async def list_tools(self) -> Sequence[Tool]:
+        built = self._built
+        if built and not self._sources:
+            return built[1]
+        inner: list[Tool] = []
+        instructions: dict[str, str] = {}
+        for each in self._given:
+            if isinstance(each, Tool):
+                inner.append(each)
+            else:
+                inner += await each.list_tools()
+                instructions |= getattr(each, "instructions", {})
+        self.instructions = instructions
+        if not built or built[0] != inner:
+            listed = [each for each in inner if isinstance(each, AlwaysListed)]
+            built = self._built = inner, [*self.wrap(inner), *listed]
+        return built[1]
+
+    async def aclose(self) -> None:
+        for each in self._given:
+            if close := getattr(each, "aclose", None):
+                await close()
