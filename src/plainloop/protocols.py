@@ -160,6 +160,7 @@ class Day(Value, frozen=True, omit_defaults=False):
 class Filters(TypedDict, total=False):
     id: str | None
     agent: str | None
+    origin: str | None  # as in Started; runs that have none match too
     user: str | None
     thread: str | None
     outcome: str | None
@@ -177,6 +178,7 @@ class Filters(TypedDict, total=False):
 class PendingFilters(TypedDict, total=False):
     run_id: str | None
     agent: str | None
+    origin: str | None
     user: str | None
     thread: str | None
     conversation: str | None
@@ -185,6 +187,7 @@ class PendingFilters(TypedDict, total=False):
     approver: Approver | None
     metadata: Json | None
     older_than: timedelta | datetime | None  # by when it opened
+    after: float | None  # for paging: the items whose `since` is later than this
     limit: int | None
 
 

@@ -24,8 +24,9 @@ from starlette.routing import Mount
 
 from plainloop import Agent, Reply, SetupError, tool
 from plainloop.cli import main
+from plainloop.service import runner
 from plainloop.testing import ScriptedModel
-from plainloop.web import App, Caller, runner
+from plainloop.web import App, Caller
 
 REFUND = call("refund", order_id="A", amount=149)
 GATED = {"requires_approval": True}
@@ -340,7 +341,7 @@ agent = Agent(Model("test", base_url={url!r}), tools=[wait, refund])
 
 @pytest.mark.parametrize("how", ["kill", "terminate"])
 def test_a_run_goes_on_after_a_restart(provider, how):
-    grace = "import plainloop.web.runner as r; r.GRACE_SECONDS = 0.1"
+    grace = "import plainloop.runs.shutdown as r; r.GRACE_SECONDS = 0.1"
     Path("app.py").write_text(APP.format(url=provider.url) + grace, "utf-8")
     provider.say(call("wait"), REFUND, "Done.")
     with command("serve", "app.py") as (process, api):

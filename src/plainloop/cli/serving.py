@@ -49,7 +49,7 @@ def serve(args: argparse.Namespace) -> int:
     chat_token = None if has_tokens else secrets.token_urlsafe(24)
     app = App(agent, chat_token=chat_token, max_runs=args.max_runs, max_body=args.max_body)
     agent.runs(limit=1)
-    if app.runner.workers:
+    if app.service.workers:
         say(f"Runs go to the workers: start some with `plainloop worker {args.app}`.")
     else:
         block_on(check_models(agent))  # a missing key or price is refused now

@@ -3,6 +3,7 @@
 import os
 
 from plainloop.errors import SetupError
+from plainloop.journal.sql import SQLJournal
 from plainloop.journal.sqlite.journal import SQLiteJournal
 from plainloop.protocols import Journal
 
@@ -19,6 +20,11 @@ def is_postgres(address: str) -> bool:
 
 def is_in_memory(journal: Journal) -> bool:
     return isinstance(journal, SQLiteJournal) and not journal.database.file
+
+
+def has_queue(journal: Journal) -> bool:
+    """Tell whether the store has a queue for workers, as PostgreSQL does."""
+    return isinstance(journal, SQLJournal) and journal.has_queue
 
 
 def open_journal(store: Store) -> Journal:

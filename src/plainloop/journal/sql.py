@@ -75,6 +75,7 @@ _TAKE_MAIL = "UPDATE {p}mail SET taken = TRUE, body = '', due = NULL WHERE numbe
 _TOP_LEVEL = "coalesce(parent, '') = ''"  # spelt so that no planner takes the index of parents
 _HAS_LABEL = "run.id IN (SELECT run_id FROM {p}labels WHERE label = {value})"
 _RUN_CONDITIONS = {
+    "origin": "origin IN ('', {value})",
     "older_than": "updated < {value}",
     "search": "lower(goal) LIKE lower({value}) ESCAPE '\\'",
     "before": "number < (SELECT number FROM {p}runs WHERE id = {value})",
@@ -83,6 +84,8 @@ _ITEM_CONDITIONS = {
     "run_id": "item.top_run_id = {value}",
     "conversation": "item.conversation = {value}",
     "older_than": "item.at < {value}",
+    "after": "item.at > {value}",
+    "origin": "origin IN ('', {value})",
 }
 
 
@@ -92,6 +95,7 @@ class SQLJournal(abc.ABC):
     whole: ClassVar[str]  # a number, rounded down
     share_lock: ClassVar[str] = ""  # keeps the selected row as it is until the statement ends
     ordered_join: ClassVar[str] = "JOIN"  # one that starts from the table on its left
+    has_queue: ClassVar[bool] = False  # of jobs for workers
 
     @abc.abstractmethod
     async def _query(self, sql: str, *values: object) -> list[Any]: ...
@@ -415,6 +419,10 @@ def _filter_values(name: str, given: Any) -> list[Any]:
         return _labels(msgspec.json.decode(as_json(given, "metadata", 100_000)))
     if name == "older_than":
         return [_cutoff(given)]
+    if name == "after":
+        if not isinstance(given, int | float):
+            raise SetupError(f"after must be the `since` of an item, not {given!r}.")
+        return [float(given)]
     return [_pattern(given) if name == "search" else str(given)]
 
 

@@ -100,9 +100,13 @@ class Result:
         """Give the fields as plain JSON values."""
         names = "id agent outcome reason summary actions pending steps cost_cents estimated seconds"
         fields: Json = msgspec.to_builtins({name: getattr(self, name) for name in names.split()})
+        usage = msgspec.structs.asdict(self.usage)
+        return fields | {"answer": self.answer_as_json(), "usage": usage}
+
+    def answer_as_json(self) -> Any:
+        """Give the answer as a plain JSON value."""
         text, is_json, _ = render(self._answer_or_text())
-        answer = msgspec.json.decode(text) if is_json else text
-        return fields | {"answer": answer, "usage": msgspec.structs.asdict(self.usage)}
+        return msgspec.json.decode(text) if is_json else text
 
     def as_event(self, ended: Ended | None = None) -> Ended:
         """Return the event that ended the run, carrying this result."""

@@ -1,10 +1,9 @@
-"""Who is asking, and what they may see."""
+"""Who is asking: a token, a cookie or the app's own login. The service knows their rights."""
 
 import hmac
 import os
 import secrets
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -12,18 +11,7 @@ from starlette.requests import Request
 from plainloop._util.aio import resolved
 from plainloop._util.redaction import conceal
 from plainloop.errors import SetupError
-from plainloop.protocols import RunRecord
-
-
-class Caller(NamedTuple):
-    """Staff see and decide everything. Anyone else may chat, and follow the runs that are theirs.
-
-    A name is recorded with staff's decisions. For anyone else it is the `user` of their runs.
-    """
-
-    name: str | None = None
-    staff: bool = False
-
+from plainloop.service import Caller
 
 Login = Callable[[Request], Awaitable[Caller | None] | Caller | None]
 
@@ -37,7 +25,8 @@ class Access:
             self.token = secrets.token_urlsafe(24)
         if self.token and self.token == self.chat_token:
             raise SetupError("The chat token is the same as the token: choose two secrets.")
-        self._login, self._key = login, (self.token or secrets.token_hex()).encode()
+        self._login = login
+        self.secret = self.token or secrets.token_hex()
         # Browsers share cookies between ports, so each token has a cookie of its own name.
         self.cookie = f"plainloop_{self._sign('name')[:8]}", self._sign("session")
         conceal(self.token)
@@ -65,23 +54,12 @@ class Access:
     def came_by_link(self, request: Request) -> bool:
         return request.method == "GET" and _same(request.query_params.get("token", ""), self.token)
 
-    def id_for(self, caller: Caller, run_id: str) -> str:
-        """The chat token names no user, so the id that it is given is its proof of ownership."""
-        return run_id if caller.staff or caller.name else f"{run_id}.{self._sign(f'run {run_id}')}"
-
-    def may_see(self, caller: Caller, given_id: str, run: RunRecord) -> bool:
-        if caller.staff or run.parent:  # a sub-agent's words were not meant for the customer
-            return caller.staff
-        if caller.name:
-            return caller.name == run.user
-        return _same(given_id, self.id_for(caller, run.id))
-
     def _sign(self, text: str) -> str:
-        return hmac.new(self._key, text.encode(), "sha256").hexdigest()[:32]
+        return hmac.new(self.secret.encode(), text.encode(), "sha256").hexdigest()[:32]
 
 
 def _given(token: str | None, variable: str) -> str:
-    token = (token or os.environ.get(variable, "")).strip().removeprefix("\ufeff")
+    token = (token or os.environ.get(variable, "")).strip()
     if not (token.isascii() and token.isprintable()):
         raise SetupError(f"{variable} goes into a header, so use only printable ASCII in it.")
     return token

@@ -1,7 +1,8 @@
 """The JSON routes. Each docstring here is also the route's description in OpenAPI."""
 
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
+from datetime import datetime
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -10,15 +11,17 @@ from starlette.responses import Response
 
 from plainloop.errors import Reason, SetupError
 from plainloop.evals.cases import case_from
-from plainloop.events import Event, Outcome, Replied, RequestFailed, TextDelta
+from plainloop.events import Approver, ItemKind, Outcome
 from plainloop.messages import Json, Usage
 from plainloop.protocols import Pending, RunRecord
 from plainloop.runs.load import load_state
 from plainloop.runs.result import Action
-from plainloop.web.runner import START, Live, Place
-from plainloop.web.visit import HEARTBEAT, Endpoint, RequestContext, as_json, event_stream, frame
+from plainloop.runs.service import MAX_MESSAGE_CHARACTERS
+from plainloop.service import START, Cursor, RunHandle
+from plainloop.web.context import Endpoint, RequestContext
+from plainloop.web.responses import HEARTBEAT, event_stream, frame, json_response
 
-_PUBLIC = ("outcome", "answer")
+PageSize = Annotated[int, Meta(ge=1, le=1000)]
 
 
 class Limits(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -36,6 +39,8 @@ class Start(Limits):
     user: str | None = None
     thread: str | None = None
     history: list[Json] = []
+    metadata: Json | None = None
+    at: datetime | None = None
     wait: bool = False
     stream: bool = False
 
@@ -60,6 +65,21 @@ class Settle(Decision):
     result: Any
 
 
+class Answer(Decision):
+    call: str
+    text: Annotated[str, Meta(pattern=r"\S", max_length=MAX_MESSAGE_CHARACTERS)]
+
+
+class Send(Struct, forbid_unknown_fields=True):
+    message: str | list[Json]
+
+
+class Deliver(Struct, forbid_unknown_fields=True):
+    key: str
+    value: Any = None
+    wait: bool = False
+
+
 class Resume(Limits):
     seq: int | None = None
     wait: bool = False
@@ -77,7 +97,24 @@ class Listing(Struct):
     thread: str | None = None
     parent: str | None = None
     before: str | None = None
-    limit: Annotated[int, Meta(ge=1, le=1000)] = 50
+    limit: PageSize = 50
+
+
+class RunListing(Listing):
+    metadata: str | None = None  # a JSON object
+
+
+class ItemListing(Struct):
+    kind: ItemKind | None = None
+    approver: Approver | None = None
+    name: str | None = None
+    run_id: str | None = None
+    agent: str | None = None
+    user: str | None = None
+    thread: str | None = None
+    metadata: str | None = None
+    after: Annotated[float, Meta(ge=0, le=1e12)] | None = None
+    limit: PageSize = 50
 
 
 class Following(Struct):
@@ -85,7 +122,7 @@ class Following(Struct):
 
 
 class Run(Struct):
-    """Staff get every field. Anyone else gets the first four, which are safe for a customer."""
+    """Staff get every field. Anyone else gets the first four, and their own pending items."""
 
     id: str
     outcome: Outcome | Literal["running"]
@@ -104,120 +141,159 @@ class Run(Struct):
     changed: bool = False
 
 
-async def start(visit: RequestContext, body: Start) -> Response:
-    """Start a run. You get 202 at once; with `wait`, its result; with `stream`, its events."""
-    live = await visit.start(body.goal, body.history, body.user, body.thread, body.given())
+class Delivery(Struct):
+    run: Run | None  # null if nothing waits for the key yet
+
+
+async def start(context: RequestContext, body: Start) -> Response:
+    """Start a run. You get 202 at once; with `wait`, its result; with `stream`, its events.
+
+    With the header `Idempotency-Key`, the same request again gives the same run.
+    """
+    run = await context.service.start(
+        context.caller,
+        body.goal,
+        history=body.history,
+        user=body.user,
+        thread=body.thread,
+        metadata=body.metadata,
+        at=body.at,
+        key=context.idempotency_key,
+        **body.given(),
+    )
     if body.stream:
-        return event_stream(_frames(visit, live.run_id, START, live))
-    return as_json(await _view(visit, live.run_id, wait=body.wait), 200 if body.wait else 202)
+        return event_stream(_frames(context, run, START))
+    view = await context.service.view(context.caller, run, wait=body.wait)
+    return json_response(view, 200 if body.wait else 202)
 
 
-async def runs(visit: RequestContext, asked: Listing) -> list[RunRecord]:
+async def runs(context: RequestContext, asked: RunListing) -> list[Json]:
     """List runs, newest first. For the next page, give the last id as `before`."""
-    return await visit.agent.aruns(**msgspec.structs.asdict(asked))
+    return await context.service.runs(context.caller, **_filters(asked))
 
 
-async def run(visit: RequestContext) -> Json:
-    """A run's result so far."""
-    return await _view(visit, visit.run.id)
+async def pending(context: RequestContext, asked: ItemListing) -> list[Json]:
+    """List open items, oldest first. For the next page, give the last `since` as `after`."""
+    return await context.service.pending(context.caller, **_filters(asked))
 
 
-async def follow(visit: RequestContext, asked: Following) -> Response:
-    """A run's events, after `Last-Event-ID` or `after`. The last has the type `Result`."""
-    last = visit.request.headers.get("last-event-id") or asked.after
-    if not (place := re.fullmatch(r"(?:(\d{1,12})(?:\.(\d{1,12}))?)?", last)):
+async def run(context: RequestContext) -> Json:
+    """Read a run's result so far."""
+    return await context.service.view(context.caller, context.handle)
+
+
+async def follow(context: RequestContext, asked: Following) -> Response:
+    """Stream a run's events after `Last-Event-ID` or `after`. The last has the type `Result`."""
+    last = context.request.headers.get("last-event-id") or asked.after
+    if not (cursor := re.fullmatch(r"(?:(\d{1,12})(?:\.(\d{1,12}))?)?", last)):
         raise SetupError("Give the id of the last event as it was sent, such as 12 or 12.3.")
-    after = int(place[1] or -1), int(place[2] or 0)
-    return event_stream(_frames(visit, visit.run.id, after))
+    after = int(cursor[1] or -1), int(cursor[2] or 0)
+    return event_stream(_frames(context, context.handle, after))
 
 
-async def approve(visit: RequestContext, body: Approve) -> Json:
+async def approve(context: RequestContext, body: Approve) -> Json:
     """Let a waiting call run; with `arguments`, as corrected. A call in doubt runs again."""
-    return await _decide(visit, body, approve={body.call: body.arguments})
+    return await _decide(context, body, approve={body.call: body.arguments})
 
 
-async def deny(visit: RequestContext, body: Deny) -> Json:
+async def deny(context: RequestContext, body: Deny) -> Json:
     """Refuse a waiting call. The model is told the reason."""
-    return await _decide(visit, body, deny={body.call: body.reason})
+    return await _decide(context, body, deny={body.call: body.reason})
 
 
-async def settle(visit: RequestContext, body: Settle) -> Json:
+async def settle(context: RequestContext, body: Settle) -> Json:
     """Record what a call in doubt really did. It does not run again."""
-    return await _decide(visit, body, results={body.call: body.result})
+    return await _decide(context, body, results={body.call: body.result})
 
 
-async def resume(visit: RequestContext, body: Resume) -> Json:
+async def answer(context: RequestContext, body: Answer) -> Json:
+    """Answer a question that the agent has asked. On a thread, the next message does so too."""
+    return await _decide(context, body, results={body.call: body.text})
+
+
+async def send(context: RequestContext, body: Send) -> Json:
+    """Leave a message for a run. `accepted` is false if the run will not see it."""
+    return {"accepted": await context.service.send(context.caller, context.handle, body.message)}
+
+
+async def deliver(context: RequestContext, body: Deliver) -> Response:
+    """Give the `Wait` on this key its value. You get 202 if nothing waits for it yet."""
+    run = await context.service.deliver(context.caller, body.key, body.value)
+    if run is None:
+        return json_response({"run": None}, 202)
+    return json_response({"run": await context.service.view(context.caller, run, wait=body.wait)})
+
+
+async def resume(context: RequestContext, body: Resume) -> Json:
     """Go on after an escalation, with new totals. With `seq`, only if it has that many events."""
-    changed = await visit.runner.resume(visit.run.id, (), body.seq, **body.given())
-    return await _view(visit, visit.run.id, wait=body.wait) | {"changed": changed}
+    service, caller = context.service, context.caller
+    changed = await service.resume(caller, context.handle, seq=body.seq, **body.given())
+    return await service.view(caller, context.handle, wait=body.wait) | {"changed": changed}
 
 
-async def cancel(visit: RequestContext, body: Cancel) -> Json:
+async def cancel(context: RequestContext, body: Cancel) -> Json:
     """Stop a run, withdraw its questions, or close its escalation. `seq` is as for resuming."""
-    # Whether an escalation has been dealt with is for staff to say.
-    allowed = visit.caller.staff or visit.run.outcome != "escalated"
-    changed = allowed and await visit.runner.cancel(visit.run.id, body.seq)
-    return await _view(visit, visit.run.id) | {"changed": changed}
+    changed = await context.service.cancel(context.caller, context.handle, seq=body.seq)
+    return await context.service.view(context.caller, context.handle) | {"changed": changed}
 
 
-async def case(visit: RequestContext) -> Response:
-    """The run as a file of one case, for `plainloop eval`."""
-    state = await load_state(visit.agent.journal, visit.run.id)
+async def case(context: RequestContext) -> Response:
+    """Give the run as a file of one case, for `plainloop eval`."""
+    state = await load_state(context.agent.journal, context.run.id)
     headers = {"Content-Disposition": f'attachment; filename="case-{state.id}.jsonl"'}
     return Response(msgspec.json.encode(case_from(state)) + b"\n", 200, headers, "application/json")
 
 
-async def forget(visit: RequestContext) -> Json:
+async def forget(context: RequestContext) -> Json:
     """Delete a remembered fact for good."""
-    memory, fact_id = visit.agent.memory, visit.request.path_params["fact"]
+    memory, fact_id = context.agent.memory, context.request.path_params["fact"]
     return {"changed": hasattr(memory, "aforget") and bool(await memory.aforget(fact_id))}
 
 
-async def _decide(visit: RequestContext, body: Approve | Deny | Settle, **decision: Any) -> Json:
-    run_id, by = visit.run.id, visit.caller.name or body.by or "web"
-    changed = await visit.runner.resume(run_id, [body.call], None, by=by, **decision)
-    return await _view(visit, run_id, wait=body.wait) | {"changed": changed}
+def _filters(asked: RunListing | ItemListing) -> Any:
+    filters = msgspec.structs.asdict(asked)
+    if asked.metadata:
+        try:
+            filters["metadata"] = msgspec.json.decode(asked.metadata, type=Json)
+        except (msgspec.DecodeError, RecursionError):
+            raise SetupError('Give metadata as a JSON object, such as {"ticket": "T-7"}.') from None
+    return filters
 
 
-async def _view(visit: RequestContext, run_id: str, *, wait: bool = False) -> Json:
-    if wait:
-        await visit.runner.wait(run_id)
-    result = await visit.agent.aresult(run_id)
-    fields = {n: v for n, v in result.to_dict().items() if visit.caller.staff or n in _PUBLIC}
-    return fields | {"id": visit.app.access.id_for(visit.caller, run_id), "text": str(result)}
+async def _decide(context: RequestContext, body: Decision, **decision: Any) -> Json:
+    service, caller = context.service, context.caller
+    changed = await service.decide(caller, context.handle, by=body.by or "web", **decision)
+    return await service.view(caller, context.handle, wait=body.wait) | {"changed": changed}
 
 
 async def _frames(
-    visit: RequestContext, run_id: str, after: Place, live: Live | None = None
-) -> AsyncIterator[bytes]:
-    shown_id, staff = visit.app.access.id_for(visit.caller, run_id), visit.caller.staff
-    async for batch in visit.runner.follow(run_id, after, live):
-        yield HEARTBEAT * (not batch) + b"".join(
-            frame(shown, f"{seq}.{deltas}".removesuffix(".0"))
-            for (seq, deltas), event in batch
-            if (shown := event if staff else _for_a_customer(event, shown_id))
-        )
-    yield frame({"type": "Result"} | await _view(visit, run_id))
+    context: RequestContext, run: RunHandle, after: Cursor
+) -> AsyncGenerator[bytes, None]:
+    async for batch in context.service.follow(context.caller, run, after):
+        frames = [frame(event, _event_id(cursor)) for cursor, event in batch]
+        yield b"".join(frames) or HEARTBEAT
+    yield frame({"type": "Result"} | await context.service.view(context.caller, run))
 
 
-def _for_a_customer(event: Event, run_id: str) -> Json | None:
-    """The text, and bare marks: where the run starts, and where a reply ends or is void."""
-    mark = {"type": type(event).__name__, "run_id": run_id}
-    if isinstance(event, TextDelta):
-        return mark | {"text": event.text}
-    return mark if not event.seq or isinstance(event, Replied | RequestFailed) else None
+def _event_id(cursor: Cursor) -> str:
+    seq, deltas = cursor
+    return f"{seq}.{deltas}" if deltas else str(seq)
 
 
 ENDPOINTS = [
     Endpoint("POST", "/api/runs", start, Start, Run, streams=True, staff_only=False),
-    Endpoint("GET", "/api/runs", runs, Listing, list[RunRecord]),
+    Endpoint("GET", "/api/runs", runs, RunListing, list[RunRecord], staff_only=False),
+    Endpoint("GET", "/api/pending", pending, ItemListing, list[Pending], staff_only=False),
     Endpoint("GET", "/api/runs/{run}", run, None, Run, staff_only=False),
     Endpoint("GET", "/api/runs/{run}/events", follow, Following, streams=True, staff_only=False),
-    Endpoint("POST", "/api/runs/{run}/approve", approve, Approve, Run),
-    Endpoint("POST", "/api/runs/{run}/deny", deny, Deny, Run),
+    Endpoint("POST", "/api/runs/{run}/approve", approve, Approve, Run, staff_only=False),
+    Endpoint("POST", "/api/runs/{run}/deny", deny, Deny, Run, staff_only=False),
     Endpoint("POST", "/api/runs/{run}/settle", settle, Settle, Run),
+    Endpoint("POST", "/api/runs/{run}/answer", answer, Answer, Run, staff_only=False),
+    Endpoint("POST", "/api/runs/{run}/send", send, Send, dict[str, bool], staff_only=False),
     Endpoint("POST", "/api/runs/{run}/resume", resume, Resume, Run),
     Endpoint("POST", "/api/runs/{run}/cancel", cancel, Cancel, Run, staff_only=False),
     Endpoint("GET", "/api/runs/{run}/case", case, None, Json),
+    Endpoint("POST", "/api/deliveries", deliver, Deliver, Delivery),
     Endpoint("POST", "/api/facts/{fact}/forget", forget, None, dict[str, bool]),
 ]

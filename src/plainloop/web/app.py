@@ -1,44 +1,41 @@
 """The ASGI app: every request is identified, routed, and answered with the same safeguards."""
 
 import contextlib
-import logging
-import traceback
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+from starlette.applications import Starlette
+from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Mount, Route, Router
+from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import Message, Receive, Scope, Send
 
-from plainloop._util.redaction import redact
 from plainloop.agent import Agent
-from plainloop.errors import RunBusy, SetupError, StoreError, UnknownRun
+from plainloop.errors import SetupError
+from plainloop.journal import has_queue
+from plainloop.service import RunService
+from plainloop.service.service import MAX_RUNS
 from plainloop.web import api, completions, openapi, pages
 from plainloop.web.access import Access, Login
-from plainloop.web.runner import Runner
-from plainloop.web.visit import RequestContext, as_json, failure
+from plainloop.web.context import Endpoint, RequestContext, Site
+from plainloop.web.responses import as_http_error, error_body, json_response
 
-log = logging.getLogger("plainloop.web")
-
-MAX_RUNS = 1000
 MAX_BODY = 4_000_000
 
-_STATUS = {SetupError: 400, ClientDisconnect: 400, UnknownRun: 404, RunBusy: 409}
-_HEADERS = [
-    (
-        b"content-security-policy",
-        b"default-src 'none'; script-src 'self'; style-src 'self'; style-src-attr 'unsafe-inline'; "
-        b"img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; "
-        b"frame-ancestors 'none'",
+_HEADERS = {
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; style-src-attr 'unsafe-inline'; "
+        "img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; "
+        "frame-ancestors 'none'"
     ),
-    (b"cross-origin-resource-policy", b"same-origin"),
-    (b"x-content-type-options", b"nosniff"),
-    (b"referrer-policy", b"same-origin"),
-    (b"cache-control", b"no-store"),
-]
+    "cross-origin-resource-policy": "same-origin",
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "same-origin",
+    "cache-control": "no-store",
+}
 
 
 class App:
@@ -68,82 +65,93 @@ class App:
     ) -> None:
         if min(max_runs, max_body) < 1:
             raise SetupError("The limits on runs and on bytes must be 1 or more.")
-        if workers is None:
-            workers = type(agent.journal).__name__ == "PostgresJournal"
         self.access = Access(token, chat_token, login)
-        self.runner = Runner(agent, max_runs, workers=workers, sweeps=not (workers or read_only))
-        self.read_only, self.max_body = read_only, max_body
-        served = [*api.ENDPOINTS, *([] if read_only else completions.ENDPOINTS)]
-        self.endpoints = [each for each in served if each.method == "GET" or not read_only]
-        routes = [
-            Route(each.path, each.handle, methods=[each.method])
-            for each in (*self.endpoints, openapi.ENDPOINT, *pages.ENDPOINTS)
-        ]
+        self.service = RunService(
+            agent,
+            secret=self.access.secret,
+            workers=has_queue(agent.journal) if workers is None else workers,
+            sweeps=not read_only,
+            max_runs=max_runs,
+        )
+        if read_only:
+            described = [each for each in api.ENDPOINTS if each.method == "GET"]
+        else:
+            described = [*api.ENDPOINTS, *completions.ENDPOINTS]
+        self._site = Site(self.service, read_only, max_body, described)
+        routes = [self._route(each) for each in (*described, openapi.ENDPOINT, *pages.ENDPOINTS)]
         static = Mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
-        self._router = Router([*routes, static], default=_not_found, lifespan=self.lifespan)
+        self._routed = Starlette(
+            routes=[*routes, static],
+            exception_handlers={HTTPException: _no_such_route},
+            lifespan=self.lifespan,
+        )
 
     @contextlib.asynccontextmanager
     async def lifespan(self, _: object = None) -> AsyncIterator[None]:
-        """Give this to the app that you mount in. Without it, the first request does as well."""
-        self.runner.open()
+        """Open and close the service. Give this to the app that you mount in."""
+        self.service.open()
         try:
             yield
         finally:
-            await self.runner.close()
+            await self.service.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            return await self._router(scope, receive, send)
-        if scope["type"] != "http":
-            return await send({"type": "websocket.close"})
-        request, headers, begun = Request(scope, receive), _HEADERS[:], False
+            await self._routed(scope, receive, send)
+        elif scope["type"] == "http":
+            await self._answer(scope, receive, send)
+        else:
+            await send({"type": "websocket.close"})
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.service.keep_sweeping()  # for an app that was mounted without `lifespan`
+        request = Request(scope, receive)
 
         async def send_safely(message: Message) -> None:
-            nonlocal begun
             if message["type"] == "http.response.start":
-                message["headers"], begun = [*message["headers"], *headers], True
+                headers = MutableHeaders(scope=message)
+                headers.update(_HEADERS)
+                if self.access.came_by_link(request):
+                    headers.append("set-cookie", self._cookie(request))
             await send(message)
 
         try:
-            self.runner.open()
             caller = await self.access.identify(request)
             if "\0" in scope["path"] or b"%00" in scope["query_string"]:
                 raise SetupError("The address holds a NUL character: remove it.")
-            if self.access.came_by_link(request):
-                headers.append(self._cookie(request))
-            inner = {**scope, "app": self, "plainloop": RequestContext(self, request, caller)}
-            inner.pop("starlette.exception_handlers", None)  # those of an app around this one
-            await self._router(inner, receive, send_safely)
         except Exception as error:
-            if begun:
-                raise
             await _refusal(request, error)(scope, receive, send_safely)
+        else:  # a state of its own, since a server may share one between a connection's requests
+            await self._routed({**scope, "state": {"caller": caller}}, receive, send_safely)
 
-    def _cookie(self, request: Request) -> tuple[bytes, bytes]:
+    def _route(self, endpoint: Endpoint) -> Route:
+        async def answer(request: Request) -> Response:
+            context = RequestContext(self._site, request, request.state.caller)
+            try:
+                return await endpoint.handle(context)
+            except Exception as error:
+                return _refusal(request, error)
+
+        return Route(endpoint.path, answer, methods=[endpoint.method])
+
+    def _cookie(self, request: Request) -> str:
         carrier, secure = Response(), request.url.scheme == "https"
         path = request.scope.get("root_path") or "/"
         carrier.set_cookie(*self.access.cookie, path=path, secure=secure, httponly=True)
-        return carrier.raw_headers[-1]
+        return carrier.headers["set-cookie"]
 
 
-async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
-    raise HTTPException(404, "There is no such route: /openapi.json lists them.")
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException) and error.status_code == 404:
+        error = HTTPException(404, "There is no such route: /openapi.json lists them.")
+    return _refusal(request, error)
 
 
 def _refusal(request: Request, error: Exception) -> Response:
-    if not isinstance(error, HTTPException):
-        status = next((code for kind, code in _STATUS.items() if isinstance(error, kind)), 500)
-        if status == 500:  # its text may name paths and hosts, so it goes only to the log
-            log.error("A request failed. %s", redact("".join(traceback.format_exception(error))))
-            part = "store" if isinstance(error, StoreError) else "server"
-            error = HTTPException(500, f"The {part} has failed: see the server's log.")
-        else:
-            error = HTTPException(status, str(error))
+    refusal = as_http_error(error)
     if "text/html" in request.headers.get("accept", ""):
-        response = pages.refusal(request, error)
+        response = pages.refusal(request, refusal)
     else:
-        response = as_json(failure(error), error.status_code)
-    response.headers.update(error.headers or {})
-    if error.status_code >= 500:  # OpenAI's clients would start the run again
-        response.headers["x-should-retry"] = "false"
+        response = json_response(error_body(refusal), refusal.status_code)
+    response.headers.update(refusal.headers or {})
     return response

@@ -6,14 +6,14 @@ from importlib import metadata
 import msgspec
 
 from plainloop.messages import Json
-from plainloop.web.visit import Endpoint, RequestContext
+from plainloop.web.context import Endpoint, RequestContext
 
 _PLACE = "#/components/schemas/{name}"
 _TEXT = {"schema": {"type": "string"}}
 
 
-async def describe(visit: RequestContext) -> Json:
-    endpoints = visit.app.endpoints
+async def describe(context: RequestContext) -> Json:
+    endpoints = context.app.endpoints
     types = list(dict.fromkeys(t for each in endpoints for t in (each.takes, each.gives) if t))
     references, schemas = msgspec.json.schema_components(types, ref_template=_PLACE)
     content = {
@@ -47,8 +47,8 @@ async def describe(visit: RequestContext) -> Json:
     token = {"token": {"type": "http", "scheme": "bearer"}}
     return {
         "openapi": "3.1.0",
-        "info": {"title": visit.agent.name, "version": metadata.version("plainloop")},
-        "servers": [{"url": visit.request.scope.get("root_path") or "/"}],
+        "info": {"title": context.agent.name, "version": metadata.version("plainloop")},
+        "servers": [{"url": context.request.scope.get("root_path") or "/"}],
         "security": [{"token": []}],
         "paths": paths,
         "components": {"schemas": schemas, "securitySchemes": token},

@@ -26,7 +26,7 @@ from plainloop.runs.result import Result
 from plainloop.state import State
 from plainloop.web import timeline
 from plainloop.web.api import Listing
-from plainloop.web.visit import Endpoint, RequestContext
+from plainloop.web.context import Endpoint, RequestContext
 
 DAYS = 30
 SHOWN = 25  # of each part of the inbox, and of a chat's turns

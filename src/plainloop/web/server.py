@@ -28,11 +28,11 @@ def serve(app: App, listener: socket.socket) -> None:
     class Server(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             # uvicorn waits for open streams before it tells the app, and they wait for their runs.
-            await app.runner.close()
+            await app.service.close()
             await super().shutdown(sockets)
 
     async def until_stopped() -> None:
-        async with app.runner.agent:
+        async with app.service.agent:
             await Server(config).serve([listener])
 
     if sys.platform != "win32":  # a stream takes two sockets, and the usual limit is 256 or 1,024

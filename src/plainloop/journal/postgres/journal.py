@@ -129,6 +129,7 @@ class Holder(Server):
 
 
 class PostgresJournal(SQLJournal):
+    has_queue = True
     in_thread = """thread = $1 AND quote_nullable("user") = quote_nullable($2::text)"""
     whole = "floor({})::integer"
     commits = COMMITS

@@ -1,0 +1,311 @@
+"""`RunService`. Its methods check the caller's rights, and show only what is theirs."""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import secrets
+import time
+import weakref
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any, Unpack
+
+from plainloop.agent import Agent
+from plainloop.budget import Limits
+from plainloop.errors import PlainloopError, RunBusy, SetupError
+from plainloop.events import Event
+from plainloop.messages import Content, Json
+from plainloop.protocols import Filters, PendingFilters, RunRecord
+from plainloop.run import Run
+from plainloop.runs import decisions
+from plainloop.runs.config import Host, idle_config
+from plainloop.runs.drive import CANCELLED
+from plainloop.runs.linking import reply_records
+from plainloop.runs.load import claimed, load_outcome, load_state, unknown_run
+from plainloop.runs.result import Result, said_to_user
+from plainloop.runs.resume import Occasion, continue_run, relay
+from plainloop.runs.service import store_delivery
+from plainloop.runs.start import SubmitOptions, start_run, submit_run
+from plainloop.runs.withdrawing import end_from_outside
+from plainloop.service import retries, views
+from plainloop.service.errors import Overloaded, VoidText
+from plainloop.service.rights import Caller, Rights, check_decisions, require_staff
+from plainloop.service.runner import START, Cursor, LiveRun, RunHandle, Runner
+from plainloop.service.speech import Speech
+from plainloop.service.sweeper import Sweeper
+from plainloop.state import State
+
+MAX_RUNS = 1000
+BUSY_SECONDS = 10
+
+
+class RunService:
+    """Starts, follows, decides and lists an agent's runs for callers of any door.
+
+    A method that acts on a run takes the `RunHandle` that `start` or `find` gave the same caller.
+    It returns once its change is on record, and the run goes on in the background.
+
+    Args:
+        secret: Signs the run ids of callers with no name. Servers that share a store need the same.
+        workers: Hand runs to `plainloop worker`, and do none here.
+        sweeps: Take up interrupted runs and due mail, unless workers do.
+        max_runs: More runs at once are refused with `Overloaded`.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        *,
+        secret: str | None = None,
+        workers: bool = False,
+        sweeps: bool = True,
+        max_runs: int = MAX_RUNS,
+    ) -> None:
+        self.agent = agent
+        self.workers = workers
+        self.max_runs = max_runs
+        self.rights = Rights(agent, secret or secrets.token_hex())
+        self._runner = Runner(agent)
+        self._sweeper = Sweeper(agent, self._runner, max_runs) if sweeps and not workers else None
+        self._sweeping: asyncio.Task[None] | None = None
+        self._is_closed = False
+        self._deciding = weakref.WeakValueDictionary[str, asyncio.Lock]()
+
+    def open(self) -> None:
+        """Start the sweeper on the running event loop, also after `close`."""
+        self._is_closed = False
+        self._runner.reopen()
+        self.keep_sweeping()
+
+    def keep_sweeping(self) -> None:
+        """Start the sweeper if it has no live event loop, unless the service is closed."""
+        is_alive = self._sweeping and not self._sweeping.get_loop().is_closed()
+        if self._sweeper and not (is_alive or self._is_closed):
+            watch = self._sweeper.watch()
+            self._sweeping = asyncio.create_task(watch, context=contextvars.Context())
+
+    async def close(self) -> None:
+        """Stop as a worker does: put each run back after its current effect."""
+        self._is_closed = True
+        if self._sweeping:
+            self._sweeping.cancel()
+            self._sweeping = None
+        await self._runner.close()
+
+    # Starting and finding runs.
+
+    async def start(
+        self, caller: Caller, goal: Content, **asked: Unpack[SubmitOptions]
+    ) -> RunHandle:
+        """Record a run, or join the one that this caller's `key` has started before."""
+        options = self.rights.start_options(caller, asked)
+        if self._runner.load >= self.max_runs:
+            raise Overloaded("The server has all the runs that it can take: try again in a moment.")
+        if options.get("at") is not None:
+            return RunHandle(await submit_run(self.agent, goal, Host(served=True), options))
+        options.pop("at", None)
+
+        async def work(host: Host) -> State:
+            if not self.workers:
+                return await start_run(self.agent, goal, host, options)
+            run_id = await submit_run(self.agent, goal, host._replace(stream=None), options)
+            return await relay(self.agent.journal, run_id, host, start=0)
+
+        live = await self._runner.begin(work)
+        return RunHandle(live.run_id, live)
+
+    async def key_for_attempt(self, caller: Caller, request: bytes, *, is_retry: bool) -> str:
+        """Make a `key` for a client that sends none, but says which requests are retries."""
+        journal = self.agent.journal
+        return await retries.key_for_attempt(journal, caller, request, is_retry=is_retry)
+
+    async def record(self, caller: Caller, given_id: str) -> RunRecord:
+        """Look a run up. One that is not the caller's looks like one that does not exist."""
+        for found in await self.agent.aruns(id=given_id.partition(".")[0]):
+            if self.rights.may_see(caller, given_id, found):
+                return found
+        raise unknown_run(given_id)
+
+    async def find(self, caller: Caller, given_id: str) -> RunHandle:
+        return RunHandle((await self.record(caller, given_id)).id)
+
+    async def runs(self, caller: Caller, **filters: Unpack[Filters]) -> list[Json]:
+        """List the caller's runs, newest first."""
+        records = await self.agent.aruns(**self.rights.run_filters(caller, filters))
+        return [views.record_view(caller, record) for record in records]
+
+    async def pending(self, caller: Caller, **asked: Unpack[PendingFilters]) -> list[Json]:
+        """List the caller's open items, oldest first.
+
+        A page goes past `limit` sooner than part items with the same `since`, so that the last
+        item's `since` is a good `after` for the next page.
+        """
+        filters = self.rights.item_filters(caller, asked)
+        limit = filters.get("limit") or 0
+        size = limit + 1 if limit else None
+        items = await self.agent.apending(**filters | {"limit": size})
+        while size and len(items) == size and items[-1].since == items[limit - 1].since:
+            size *= 2
+            items = await self.agent.apending(**filters | {"limit": size})
+        if 0 < limit < len(items):
+            items = [item for item in items if item.since <= items[limit - 1].since]
+        return [views.item_view(caller, item, item.run_id) for item in items]
+
+    # Reading and following one.
+
+    async def result(self, run: RunHandle, *, wait: bool = False) -> Result:
+        """Read the whole result, for a door that shows only `str(result)` and the like."""
+        if wait:
+            await self._runner.wait(run)
+        return await self.agent.aresult(run.id)
+
+    async def view(self, caller: Caller, run: RunHandle, *, wait: bool = False) -> Json:
+        """Give the fields of the result that the caller may see."""
+        result = await self.result(run, wait=wait)
+        return views.result_view(caller, result, self.rights.id_for(caller, result.id))
+
+    async def follow(
+        self, caller: Caller, run: RunHandle, after: Cursor = START
+    ) -> AsyncGenerator[list[tuple[Cursor, Event | Json]], None]:
+        """Yield the events that the caller may see, until the run ends. [] is a heartbeat."""
+        id_for = functools.cache(functools.partial(self.rights.id_for, caller))
+        async for batch in self._runner.follow(run, after):
+            yield [
+                (cursor, shown)
+                for cursor, event in batch
+                if (shown := event if caller.staff else views.customer_event(event, id_for))
+            ]
+
+    async def follow_text(self, run: RunHandle) -> AsyncGenerator[list[str], None]:
+        """Yield what the run says to its user, in pieces. [] is a heartbeat.
+
+        What was sent is indexed, so that a later `history` which holds it finds this run. If it
+        turns out to be void, this raises VoidText once the run has ended.
+        """
+        speech = Speech()
+        try:
+            async for batch in self._runner.follow(run):
+                # JSON goes out only once it is valid.
+                pieces = [] if self.agent.output else [speech.hear(event) for _, event in batch]
+                if any(pieces) or not batch:
+                    yield list(filter(None, pieces))
+        except (GeneratorExit, asyncio.CancelledError):  # the client has left, and keeps its part
+            if speech.text:
+                self._runner.spawn(self._index_when_ended(run, speech.text))
+            raise
+        state = await load_outcome(self.agent.journal, run.id)
+        answer = said_to_user(state)
+        rest = speech.finish(answer)
+        await self._index_reply(state, speech.text)
+        if speech.is_void:
+            raise VoidText(
+                "Discard the text so far: the model's reply broke off, and was not repeated. The "
+                f"run has ended, so do not send the request again. Its last words are: {answer}"
+            )
+        if rest:
+            yield [rest]
+
+    async def _index_when_ended(self, run: RunHandle, said: str) -> None:
+        with contextlib.suppress(PlainloopError):
+            await self._runner.wait(run)
+            await self._index_reply(await load_outcome(self.agent.journal, run.id), said)
+
+    async def _index_reply(self, state: State, said: str) -> None:
+        if said and said != said_to_user(state):  # the run has indexed that one itself
+            for record in reply_records(state, said):
+                await self.agent.journal.add_reply(record)
+
+    # Acting on one.
+
+    async def decide(
+        self,
+        caller: Caller,
+        run: RunHandle,
+        *,
+        approve: decisions.Approvals = (),
+        deny: decisions.Denials = (),
+        results: Mapping[str, Any] | None = None,
+        by: str | None = None,
+    ) -> bool:
+        """Decide open items as `Agent.resume` does, and tell whether that changed anything.
+
+        A repeat changes nothing. An item that is withdrawn or unknown raises SetupError.
+        """
+        journal, run_id = self.agent.journal, await self._working_id(run)
+        decided = decisions.as_events(run_id, approve, deny, results, by=caller.name or by)
+        if not decided:
+            raise SetupError("Name a call to approve, to deny or to give a result.")
+        if not caller.staff:
+            check_decisions(caller, await load_state(journal, run_id), decided)
+        occasion = Occasion(tuple(decided), stay_stopped=True, only_for_news=True)
+        give_up = time.monotonic() + BUSY_SECONDS
+        async with self._deciding.setdefault(run_id, asyncio.Lock()):
+            while True:
+                try:
+                    return bool((await self._take_up(run_id, occasion)).events)
+                except RunBusy:
+                    if not decisions.new_decisions(await load_state(journal, run_id), decided):
+                        return False
+                    if time.monotonic() > give_up:
+                        raise
+
+    async def resume(
+        self, caller: Caller, run: RunHandle, *, seq: int | None = None, **limits: Unpack[Limits]
+    ) -> bool:
+        """Go on after an escalation. With `seq`, do so only if the run has that many events."""
+        require_staff(caller)
+        run_id = await self._working_id(run)
+        async with self._deciding.setdefault(run_id, asyncio.Lock()):
+            if seq not in (None, (await load_state(self.agent.journal, run_id)).seq):
+                return False
+            try:
+                return bool((await self._take_up(run_id, Occasion(limits=limits))).events)
+            except RunBusy:  # it is going on already
+                return False
+
+    async def send(self, caller: Caller, run: RunHandle, message: Content) -> bool:
+        """Leave a message for a run, and tell whether the run will see it."""
+        user = caller.name if caller.is_customer else None
+        return await self.agent.asend(run.id, message, user=user)
+
+    async def deliver(self, caller: Caller, key: str, value: Any) -> RunHandle | None:
+        """Give a `Wait` its value, and return the run that waits for it, if one does yet."""
+        require_staff(caller)
+        run_id = await store_delivery(self.agent, key, value)
+        if run_id is None:
+            return None
+        # The value is stored, so a sweeper or a worker takes it up if this cannot.
+        with contextlib.suppress(PlainloopError):
+            await self._take_up(run_id, Occasion(unasked=True))
+        return RunHandle(run_id)
+
+    async def cancel(self, caller: Caller, run: RunHandle, *, seq: int | None = None) -> bool:
+        """Stop a run, and tell whether that changed anything. Its doubts stay open.
+
+        For staff this also closes an escalation. `seq` is as for `resume`.
+        """
+        journal = self.agent.journal
+        before = await load_outcome(journal, run.id)
+        is_escalated = before.ended is not None and before.ended.outcome == "escalated"
+        if seq not in (None, before.seq) or before.is_final or (is_escalated and not caller.staff):
+            return False
+        await self.agent.acancel(before.id)
+        async with claimed(journal, before.id, BUSY_SECONDS) as state:
+            reason = state.ended.reason if state.ended else None
+            if caller.staff and reason not in (None, "cancelled", "superseded"):
+                await end_from_outside(Run(state, idle_config(self.agent)), CANCELLED)
+        return state.seq != before.seq
+
+    async def _working_id(self, run: RunHandle) -> str:
+        """Find the run that has gone on in this one's place, if its goal answered a question."""
+        for record in await self.agent.aruns(id=run.id, outcome="done"):
+            if record.unstarted:
+                return (await load_outcome(self.agent.journal, run.id)).id
+        return run.id
+
+    async def _take_up(self, run_id: str, occasion: Occasion) -> LiveRun:
+        async def work(host: Host) -> State:
+            handed = occasion._replace(hand_over=self.workers)
+            return await continue_run(self.agent, run_id, host, handed)
+
+        return await self._runner.begin(work, run_id, decides=bool(occasion.decided))
