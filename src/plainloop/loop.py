@@ -139,7 +139,7 @@ async def request(run: Run, aside: Aside | None = None) -> None:
 
 async def read_mailbox(run: Run) -> None:
     state = run.state
-    if state.closed or (_only_reads(run) if state.open_calls else state.reply):
+    if _only_reads(run) if state.open_calls else state.reply or state.closed:
         return  # nothing that a message could change is about to happen
     if await run.check_mail() or run.above:
         await mailbox.take_mail(run)

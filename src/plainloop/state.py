@@ -117,10 +117,13 @@ class CallState(msgspec.Struct, eq=False):
             f"[A person changed the call to {format_call(self.call.name, self.call.arguments)}]\n"
         )
 
-    def as_message(self) -> Message:
+    def as_message(self, *, detached: bool = False) -> Message:
         call, result = self.call, self.finished
         if result is None:
-            waits = self.waiting or (self.child and self.child.waits())
+            # A thread is folded without its sub-agents. A detached run keeps only those that wait.
+            is_delegated = self.started and self.started.child
+            child_waits = is_delegated if detached else self.child and self.child.waits()
+            waits = self.waiting or child_waits
             text = UNKNOWN if self.in_doubt else WAITING if waits else NOT_RUN
             return Message("tool", text, "result", call_id=call.id, ok=False)
         text = result.digest or result.text
@@ -507,7 +510,7 @@ class State:
         """Leave the thread a conversation in which each call has a result, and keep a copy."""
         shared, self.conversation = self.conversation, self.conversation.copy()
         self.detached = event
-        results = [call.as_message() for call in self.turn_calls if call.by_model]
+        results = [call.as_message(detached=True) for call in self.turn_calls if call.by_model]
         for result in results:
             shared.results.setdefault(result.call_id, result.text)
         if self.is_in_turn:

@@ -15,7 +15,7 @@ import msgspec
 
 from plainloop._util.text import short_hash
 from plainloop.errors import SetupError
-from plainloop.events import Event, Goal, Queued, Started
+from plainloop.events import Event, Goal, Queued, Received, Started
 from plainloop.items import with_related
 from plainloop.journal import codec
 from plainloop.messages import Json, as_json
@@ -193,8 +193,9 @@ class SQLJournal(abc.ABC):
         said = await self._later_messages(chosen, *values, asked_for)
         shown = []
         for conversation, item in found[:limit]:
-            later = [text for at, text in said.get(conversation, ()) if at > item.since]
-            later += [text for _, text in said.get(f"mail {item.run_id}", ())]
+            texts = said.get(conversation, []) + said.get(f"mail {item.run_id}", [])
+            texts.sort(key=lambda pair: pair[0])
+            later = [text for at, text in texts if at > item.since]
             shown.append((conversation, item.replace(later_messages=later[-MAX_LATER_MESSAGES:])))
         return with_related(shown, all_open)
 
@@ -208,7 +209,7 @@ class SQLJournal(abc.ABC):
     async def _later_messages(
         self, chosen: str, *values: object
     ) -> dict[str, list[tuple[float, str]]]:
-        """Gather what users have said, by conversation; and what is unread, by "mail <run>"."""
+        """Gather what users have said, by conversation; and what was sent, by "mail <run>"."""
         said: dict[str, list[tuple[float, str]]] = {}
         sql = f"""
             {chosen}, opened AS (
@@ -224,11 +225,19 @@ class SQLJournal(abc.ABC):
             said.setdefault(conversation, []).append((at, text))
         sql = f"""
             {chosen} SELECT run_id, created, body FROM {{p}}mail WHERE kind = 'message'
-            AND NOT taken AND run_id IN (SELECT top_run_id FROM chosen) ORDER BY number
+            AND run_id IN (SELECT top_run_id FROM chosen) ORDER BY number
         """
+        taken_at: dict[str, list[float]] = {}
         for run_id, at, body in await self._query(sql, *values):
-            text = msgspec.json.decode(body)["goal"]["text"]
-            said.setdefault(f"mail {run_id}", []).append((at, text))
+            if body:
+                text = msgspec.json.decode(body)["goal"]["text"]
+                said.setdefault(f"mail {run_id}", []).append((at, text))
+            else:  # the run has taken it, and has the text among its events
+                taken_at.setdefault(run_id, []).append(at)
+        for run_id, times in taken_at.items():
+            texts = [each.text for each in await self.read(run_id) if isinstance(each, Received)]
+            newest_first = zip(reversed(times), reversed(texts), strict=False)
+            said.setdefault(f"mail {run_id}", []).extend(newest_first)
         return said
 
     async def _whole_goal(self, run_id: str) -> str:

@@ -8,7 +8,7 @@ import contextlib
 
 from plainloop._util.text import format_call, head, one_line
 from plainloop.errors import RunBusy, UnknownRun
-from plainloop.events import Asked, CallFinished, CaughtUp
+from plainloop.events import Asked, CallFinished, CaughtUp, Received, Replied
 from plainloop.messages import Call
 from plainloop.prompt import Conversation
 from plainloop.protocols import Journal
@@ -53,11 +53,11 @@ def is_for_staff(path: str, item: Asked) -> bool:
 def news_of(states: list[State], awaited: dict[str, float], shown: set[str]) -> CaughtUp | None:
     """Report what these runs have done since the times in `awaited`, and what still waits.
 
-    `shown` holds the ids of the calls that the model can see for itself.
+    `shown` holds the ids of the calls, and the texts from `send`, that the model can see.
     """
     lines, untrusted, still_awaited = [], False, {}
     for state in states:
-        news = _news(state, awaited.get(state.id, 0))
+        news = _news(state, awaited.get(state.id, 0), shown)
         for path, _ in _items(state):
             if path not in shown:
                 news.append(f"Still waiting, as {path}: {_spell(state, path)}")
@@ -90,10 +90,13 @@ async def catch_up(run: Run) -> None:
         run.record(news.replace(awaited=reported | news.awaited))
 
 
-def _news(state: State, since: float) -> list[str]:
+def _news(state: State, since: float, shown: set[str]) -> list[str]:
     lines = []
     if state.started.at > since and state.goal:
         lines.append(f"The user said: {head(state.goal.text, MAX_TEXT_TOKENS)}")
+    for message in _messages(state, since):
+        if message.text not in shown:
+            lines.append(f"The user said: {head(message.text, MAX_TEXT_TOKENS)}")
     for *_, call in state.walk():
         changed_at = max(call.changed_at, call.finished.at if call.finished else 0)
         if (call.write or call.asked) and call.finished and changed_at > since:
@@ -101,6 +104,14 @@ def _news(state: State, since: float) -> list[str]:
     if state.closed and state.closed.outcome == "done" and state.closed.at > since:
         lines.append(f"The assistant told the user: {head(state.answer, MAX_TEXT_TOKENS)}")
     return lines
+
+
+def _messages(state: State, since: float) -> list[Received]:
+    """List a run's new messages; and, if it has closed since, all that it never answered."""
+    if state.closed and state.closed.at > since:
+        replies = (event.at for event in state.events if isinstance(event, Replied))
+        since = min(since, max(replies, default=0))
+    return [event for event in state.events if isinstance(event, Received) and event.at > since]
 
 
 def _outcome(call: CallState) -> str:

@@ -8,18 +8,21 @@ import msgspec
 from plainloop import mailbox
 from plainloop._util.text import encodable, format_call
 from plainloop.errors import SetupError, Stop, ToolError
-from plainloop.events import Budget, Decided, Ended, Noted
+from plainloop.events import Budget, Decided, Noted
 from plainloop.guards import apply_guards
 from plainloop.items import next_item_id, pending_items
 from plainloop.messages import Json
 from plainloop.protocols import Journal, Mail, Pending
 from plainloop.run import Run
 from plainloop.runs.config import AgentTool, idle_copy, joined_config, under
-from plainloop.runs.drive import end_run, resumption, run_to_end
+from plainloop.runs.drive import resumption, run_to_end
 from plainloop.runs.handoff import after_handoffs
 from plainloop.runs.load import claimed
+from plainloop.runs.withdrawing import withdraw_calls
 from plainloop.state import UNKNOWN, CallState, State
 from plainloop.tools.render import render
+
+GAVE_UP = "The sub-agent had given up."
 
 Named = str | Pending
 Approvals = Named | Iterable[Named] | Mapping[Any, Json | None]
@@ -108,7 +111,7 @@ def ripe_waits(top: State, mail: list[Mail]) -> list[State]:
     deliveries = {each.key: each for each in mail}
     return [
         state
-        for _, state, call in top.walk(open_only=True)
+        for _, state, call in top.walk()
         if call.waiting and mailbox.is_ripe(call.waiting, deliveries.get(call.waiting.key))
     ]
 
@@ -170,8 +173,7 @@ async def record_decisions(runs: dict[State, Run], decisions: list[Decision]) ->
 
 async def _record_in(run: Run, decisions: list[Decision]) -> None:
     # Mail first: a person's approval covers the messages that came before it.
-    if not run.state.closed:
-        await mailbox.take_mail(run)
+    await mailbox.take_mail(run)
     for state, call, event in decisions:
         if state is run.state and (call.waiting or call.in_doubt):
             if not call.waiting:
@@ -181,18 +183,17 @@ async def _record_in(run: Run, decisions: list[Decision]) -> None:
 
 
 async def _record_in_sub_agent(run: Run, decisions: list[Decision]) -> None:
-    state, ended = run.state, run.state.ended
+    state, parent = run.state, run.above[0].state
+    is_over = any(call.child is state and call.finished for call in parent.calls.values())
     async with claimed(run.config.journal, state.id):
         reopen(run)
+        if is_over and not state.closed:  # it gave up, and its parent has gone on without it
+            run.record(await withdraw_calls(run, lambda *_: False, GAVE_UP))
+            reopen(run)
         await _record_in(run, decisions)
-        parent = run.above[0]
-        if not any(call.child is state and call.finished for call in parent.state.calls.values()):
+        if not is_over:
             return  # its parent's loop goes on with it
-        # Its part is over, so it only carries out what was decided about its doubts.
-        if state.closed and state.open_calls:
-            await run_to_end(run)
-        else:
-            await end_run(run, ended or Ended("pending"))
+        await run_to_end(run)  # only to carry out what was decided about its doubts
     for decision in decisions:
         if decision.state is state and not run.top.state.closed:
             call = decision.call

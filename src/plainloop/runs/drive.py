@@ -153,6 +153,7 @@ def _may_come_back(state: State) -> bool:
     """Tell whether a later `history` would have anything to learn by finding this run."""
     started = state.started
     has_calls = any(call.write or call.asked or call.child for call in state.calls.values())
+    has_calls |= bool(state.open_calls)
     inherits = started.conversation or state.conversation.handoffs
     return bool(has_calls or inherits or started.served) and not state.unstarted
 

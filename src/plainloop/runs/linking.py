@@ -38,9 +38,9 @@ async def link_history(journal: Journal, started: Started, toolset: Toolset) -> 
         if found:
             break
     else:
-        return started
-    if not found.conversation:
-        return started
+        found = None
+    if not (found and found.conversation):
+        return await _named_after_history(journal, started)
     started = started.replace(conversation=found.conversation, answered_at=found.answered_at)
     # With no user, a partial match may be a stranger's conversation: nothing of it is told.
     if started.user is None and found.transcript != exchange.transcript:
@@ -50,6 +50,23 @@ async def link_history(journal: Journal, started: Started, toolset: Toolset) -> 
     return started.replace(awaited=awaited, handoffs=before.conversation.handoffs)
 
 
+async def _named_after_history(journal: Journal, started: Started) -> Started:
+    """Put a user's runs with the same history into one conversation, though it has no call yet.
+
+    A client whose request broke off has no reply to add, and sends that history again.
+    """
+    has_unknown_call = any(each.role == "tool" and not each.ok for each in started.history)
+    if started.user is None or has_unknown_call:
+        return started
+    no_reply = _reply_hash(started, "")
+    answered = [each for each in _exchanges(started, started.history) if each.reply != no_reply]
+    if not answered:
+        return started
+    conversation = short_hash(repr(answered[-1]))
+    done = await journal.runs(conversation=conversation, outcome="done", limit=1)
+    return started.replace(conversation=conversation, answered_at=done[0].updated if done else 0)
+
+
 def reply_records(state: State, said: str | None = None) -> list[ReplyRecord]:
     """Index an ended run under each form in which its conversation may come back.
 
@@ -57,6 +74,7 @@ def reply_records(state: State, said: str | None = None) -> list[ReplyRecord]:
     """
     started = state.started
     has_calls = any(call.write or call.asked for *_, call in state.walk())
+    has_calls |= bool(state.open_calls)  # a resume would make them
     hands_on = has_calls or started.conversation or state.conversation.handoffs
     asked = Message("user", "")
     told = Message("assistant", said_to_user(state) if said is None else said)

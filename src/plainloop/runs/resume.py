@@ -125,8 +125,8 @@ async def _has_work(agent: Definition, state: State, occasion: Occasion) -> bool
         return False  # it is another app's, which has kept the default name too
     if decisions.new_decisions(state, list(occasion.decided)):
         return True
-    if state.is_final:
-        return False
+    if state.is_final:  # but a doubt that was run again may have begun a wait
+        return state.has_items() and bool(decisions.ripe_waits(state, await journal.mail(state.id)))
     if not state.ended:
         return not (state.queued and (state.queued.until or 0) > time.time())
     if budget != state.budget or await decisions.lapsed_items(journal, state):
@@ -271,7 +271,7 @@ async def _clear_stale_mail(journal: Journal, state: State) -> None:
     """Keep the workers from coming back for a start or a wait that is no longer there."""
     if not state.ended and state.started.turn < 0:
         return
-    keys = {call.waiting.key for *_, call in state.walk(open_only=True) if call.waiting}
+    keys = {call.waiting.key for *_, call in state.walk() if call.waiting}
     for mail in await journal.mail(state.id):
         if mail.kind == "start":
             await journal.discard(mail)

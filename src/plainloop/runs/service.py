@@ -24,6 +24,7 @@ from plainloop.runs.load import claimed, find_run, load_outcome, load_state
 from plainloop.runs.notifying import send_notification, send_notifications
 from plainloop.runs.result import Result, result_of
 from plainloop.runs.resume import Occasion, continue_run, resume_run
+from plainloop.runs.threads import is_superseded
 from plainloop.runs.withdrawing import end_from_outside
 from plainloop.state import State
 from plainloop.tools.context import Context, check_key
@@ -67,6 +68,10 @@ async def send_message(agent: Definition, run_id: str, content: Content, user: s
     record = await _own_run(agent, run_id, user)
     if record.unstarted and record.outcome == "done":  # its goal answered another run's question
         record = await find_run(agent.journal, (await load_outcome(agent.journal, run_id)).id)
+    if record.outcome == "escalated":
+        state = await load_state(agent.journal, record.id)
+        if await is_superseded(agent.journal, state):
+            return False
     if len(await agent.journal.mail(record.id)) >= MAX_UNREAD_MESSAGES:
         raise SetupError(f"Run {run_id} has {MAX_UNREAD_MESSAGES:,} unread messages: resume it.")
 
@@ -99,7 +104,7 @@ async def store_delivery(agent: Definition, key: str, value: Any) -> str | None:
 async def deliver(agent: Definition, key: str, value: Any, host: Host, deps: Any) -> State | None:
     """Give a wait its value, and go on with its run."""
     run_id = await store_delivery(agent, key, value)
-    if run_id is None or driving.get() == run_id:  # a run cannot wait for itself
+    if run_id is None or await _waits_for_caller(agent.journal, run_id):
         return None
     give_up = time.monotonic() + max(agent.budget.max_seconds, 1)
     while True:
@@ -109,6 +114,17 @@ async def deliver(agent: Definition, key: str, value: Any, host: Host, deps: Any
             if time.monotonic() > give_up:
                 return await load_state(agent.journal, run_id)
             await asyncio.sleep(0.02)
+
+
+async def _waits_for_caller(journal: Journal, run_id: str) -> bool:
+    """Tell whether this is called from inside that run, or from a turn that holds its thread."""
+    caller_id = driving.get()
+    if caller_id not in watchdogs:
+        return False
+    caller = watchdogs[caller_id].run.state.started
+    record = await find_run(journal, run_id)
+    is_same_thread = (record.user, record.thread) == (caller.user, caller.thread)
+    return caller_id == run_id or (record.thread is not None and is_same_thread)
 
 
 async def act_on_due_mail(agent: Definition, mail: Mail, host: Host) -> None:

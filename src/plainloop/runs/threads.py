@@ -6,14 +6,12 @@ run does while it is resumed.
 """
 
 import asyncio
-import contextlib
 import random
 import time
 from contextlib import AsyncExitStack
 
 import msgspec
 
-from plainloop import mailbox
 from plainloop.errors import RunBusy, SetupError, Stop
 from plainloop.events import Decided, Detached, Ended, Goal, Queued, Received, Resumed, Started
 from plainloop.guards import apply_guards
@@ -32,7 +30,7 @@ from plainloop.runs.decisions import Decision, record_decisions, reopen, team_of
 from plainloop.runs.drive import SUPERSEDED, begin, end_run, record_setup, stopped_by
 from plainloop.runs.handoff import after_handoffs
 from plainloop.runs.load import claimed, conversation_before, find_run, left_to_thread, load_state
-from plainloop.runs.withdrawing import NEW_MESSAGE, withdraw_calls
+from plainloop.runs.withdrawing import NEW_MESSAGE, take_last_messages, withdraw_calls
 from plainloop.state import State
 
 
@@ -128,6 +126,7 @@ async def begin_in_conversation(run: Run, started: Started, goal: Goal) -> None:
 
     messages = [*conversation.messages, *started.history] if awaited else []
     shown = {call.id for message in messages for call in message.calls}
+    shown |= {message.text for message in messages if message.role == "user"}
     news = news_of(awaited, started.awaited, shown)
     try:
         others = [guard for guard in config.guards if guard not in own_guards]
@@ -186,9 +185,7 @@ async def _make_way(run: Run) -> None:
 
     was_pending = state.ended is not None and state.ended.outcome == "pending"
     run.record(Resumed(state.budget))
-    if has_mail:
-        with contextlib.suppress(Stop):  # a guard has stopped one of the messages
-            await mailbox.take_messages(run)
+    await take_last_messages(run)
     # A run that was stopped does not go on just because its doubt is settled.
     ended = await withdraw_calls(
         run,

@@ -1,7 +1,10 @@
 """Closing calls of a run that nobody is working on: on a cancellation, or for a new message."""
 
+import contextlib
 from collections.abc import Callable
 
+from plainloop import mailbox
+from plainloop.errors import Stop
 from plainloop.events import Asked, Decided, Ended, Resumed
 from plainloop.execute import finish
 from plainloop.gate import closing_result
@@ -21,6 +24,7 @@ async def end_from_outside(run: Run, ended: Ended) -> None:
     run.record(Resumed(run.state.budget))
     for call in run.state.open_calls.values():
         if call.child and not call.child.is_final:
+            await run.commit()  # or a crash could leave it waiting for an item that is gone
             async with claimed(run.config.journal, call.child.id) as child:
                 await end_from_outside(Run(child, under(run, call.call.id, run.config)), ended)
             run.state.adopt(call, child)
@@ -53,6 +57,7 @@ async def withdraw_calls(run: Run, stays: Stays, why: str) -> Ended:
 
 async def _withdraw_in_child(run: Run, call: CallState, stays: Stays, why: str) -> bool:
     assert call.child
+    await run.commit()  # or a crash could leave it waiting for an item that is gone
     async with claimed(run.config.journal, call.child.id) as state:
         child = Run(state, under(run, call.call.id, run.config))
         child.record(Resumed(state.budget))
@@ -64,4 +69,16 @@ async def _withdraw_in_child(run: Run, call: CallState, stays: Stays, why: str) 
 
 async def withdraw_and_end(run: Run, stays: Stays, why: str) -> None:
     run.record(Resumed(run.state.budget))
-    await end_run(run, await withdraw_calls(run, stays, why))
+    ended = await withdraw_calls(run, stays, why)
+    if ended.outcome != "pending":  # the conversation's next turn is told of these
+        await take_last_messages(run)
+    await end_run(run, ended)
+
+
+async def take_last_messages(run: Run) -> None:
+    """Refuse further messages, and record those that were accepted."""
+    await run.config.journal.close_mailbox(run.state.id)
+    while True:
+        with contextlib.suppress(Stop):  # a guard has stopped one of them
+            await mailbox.take_messages(run)
+            return

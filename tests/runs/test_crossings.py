@@ -1,0 +1,134 @@
+"""Where features cross. The search in test_conversation_properties.py found each of these."""
+
+import pytest
+from brain import Bank, Gateway, Obedient, orders
+from stores import *  # noqa: F403
+
+from plainloop import Agent, Approval, ModelError, StoreError, Wait, tool, toolbox
+from plainloop.runs import cache
+from plainloop.state import WAITING
+from plainloop.testing import ScriptedModel, call
+
+REFUND = call("refund", order="A")
+GREETING = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello."}]
+
+
+def texts(goal, result):
+    return [{"role": "user", "content": goal}, {"role": "assistant", "content": str(result)}]
+
+
+def test_a_waiting_sub_agent_reads_the_same_after_a_restart():
+    bank = Bank()
+    agent = Agent(bank.model, tools=[bank.agent(name="clerk", approve_writes=True)])
+    agent.run(orders(call("clerk", task=orders(REFUND))), thread="t")
+    agent.run("How long?", thread="t")
+    cache.clear()
+    agent.run("And now?", thread="t")
+    assert WAITING in bank.model.prompt
+
+
+def test_a_message_outlives_the_confirmation_that_its_run_waited_for():
+    bank = Bank()
+    agent = bank.agent(marks={"requires_approval": lambda *_: Approval("user")})
+    first = agent.run(orders(REFUND), user="ann")
+    assert agent.send(first.id, "Use my other card.")
+    agent.run("Hello?", user="ann", history=texts(orders(REFUND), first))
+    assert bank.model.prompt.count("Use my other card.") == 1
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_message_that_came_just_before_a_question_is_seen_once(whole):
+    def ask(request):
+        agent.send(agent.runs()[0].id, "It is order A.")
+        return call("ask_user", question="Which order?")
+
+    model = ScriptedModel([ask, "Done."])
+    agent = Agent(model, tools=[toolbox.ask_user])
+    first = agent.run("Refund it", user="ann")
+    agent.run("Hello?", user="ann", history=first.messages if whole else texts("Refund it", first))
+    assert str(model.requests[-1].messages).count("It is order A.") == 1
+
+
+def test_a_stopped_run_that_its_thread_has_left_behind_accepts_no_message():
+    agent = Agent(ScriptedModel([ModelError("No.", blames_prompt=False), "Hello."]))
+    stopped = agent.run("Hi", thread="t")
+    agent.run("Hi again", thread="t")
+    agent.cancel(stopped.id)
+    assert agent.send(stopped.id, "Are you there?") is False
+
+
+@pytest.mark.usefixtures("either_store")
+def test_the_approver_still_sees_a_message_that_the_run_has_taken():
+    agent = Bank().agent(approve_writes=True)
+    first = agent.run(orders(REFUND), thread="t")
+    agent.send(first.id, "Only half of it.")
+    agent.run("How long?", thread="t")
+    agent.send(first.id, "Hurry.")
+    [item] = agent.pending()
+    assert item.later_messages == ["Only half of it.", "How long?", "Hurry."]
+
+
+def test_a_tool_can_deliver_to_an_earlier_run_of_its_own_thread():
+    export = tool(name="export", read_only=True)(lambda: Wait("job"))
+    finish = tool(name="finish", timeout=5)(lambda: agent.deliver("job", "a file"))
+    agent = Agent(Obedient(), tools=[export, finish])
+    first = agent.run(orders(call("export")), thread="t")
+    assert agent.run(orders(call("finish")), thread="t").outcome == "done"
+    assert agent.resume(first.id).actions[0].result == "a file"
+
+
+def test_a_doubt_that_is_run_again_after_the_answer_can_wait():
+    troubles = [Gateway(504)]
+
+    def export():
+        if troubles:
+            raise troubles.pop()
+        return Wait("job")
+
+    agent = Agent(Obedient(), tools=[export])
+    done = agent.run(orders(call("export")))
+    assert [item.kind for item in agent.resume(done.id, approve=done.pending).pending] == ["event"]
+    assert agent.deliver("job", "a file").actions[0].result == "a file"
+    assert agent.pending() == []
+
+
+def test_an_approval_runs_the_doubt_of_a_sub_agent_that_gave_up():
+    bank = Bank(Gateway(504))
+    task = orders(REFUND, call("escalate", reason="The bank is down."))
+    agent = Agent(bank.model, tools=[bank.agent(name="clerk")])
+    done = agent.run(orders(call("clerk", task=task)))
+    assert agent.resume(done.id, approve=done.pending).pending == []
+    assert (bank.paid, len(set(bank.keys))) == (["A", "A"], 1)
+
+
+def test_a_crash_while_cancelling_leaves_no_run_that_waits_for_nothing(monkeypatch):
+    bank = Bank()
+    agent = Agent(bank.model, tools=[bank.agent(name="clerk", approve_writes=True)])
+    waiting = agent.run(orders(call("clerk", task=orders(REFUND))))
+    append = agent.journal.append
+
+    async def fail_once_it_is_withdrawn(*arguments):
+        if not await agent.apending():
+            raise StoreError("The disk is full.")
+        await append(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(StoreError):
+        patch.setattr(agent.journal, "append", fail_once_it_is_withdrawn)
+        agent.cancel(waiting.id)
+    assert agent.cancel(waiting.id).reason == "cancelled"
+
+
+def test_the_same_history_again_does_not_repeat_a_doubt():
+    bank = Bank(Gateway(504))
+    agent = bank.agent()
+    agent.run(orders(REFUND), user="ann", history=GREETING)  # its reply never reaches the client
+    again = agent.run(orders(REFUND), user="ann", history=GREETING)
+    assert (again.outcome, bank.paid) == ("pending", ["A"])
+    assert agent.run(orders(REFUND), user="bo", history=GREETING).outcome == "done"
+
+
+def test_the_same_history_after_an_answer_may_ask_anew():
+    bank = Bank()
+    for _ in range(2):
+        bank.agent().run(orders(REFUND), user="ann", history=GREETING)
+    assert (bank.paid, len(set(bank.keys))) == (["A", "A"], 2)
