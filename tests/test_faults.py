@@ -11,23 +11,20 @@ from provider import Raw, Say, call, delta, error, sse
 
 from plainloop import Agent, Model, TextDelta, tool
 from plainloop.events import CallFinished
+from plainloop.run import Effects
 
 GOOD = call("refund", order_id="A", amount=149)
 
 
 @pytest.fixture
 def waits(monkeypatch):
-    """The pauses before retries, which are noted instead of taken."""
-    import asyncio
+    """Note the pauses before retries, instead of taking them."""
+    noted = []
 
-    noted, sleep = [], asyncio.sleep
+    async def note(effects, seconds):
+        noted.append(seconds)
 
-    async def note(seconds):
-        if sys._getframe(1).f_globals["__name__"] != "plainloop.loop":
-            return await sleep(seconds)
-        return noted.append(seconds)
-
-    monkeypatch.setattr(asyncio, "sleep", note)
+    monkeypatch.setattr(Effects, "sleep", note)
     return noted
 
 

@@ -74,7 +74,7 @@ async def execute(run: Run, calls: list[ValidatedCall]) -> None:
 async def _perform(run: Run, call: ValidatedCall) -> None:
     if isinstance(call.tool, ManagedTool):
         do = functools.partial(call.tool.perform, run, call.state, call.arguments)
-        await run.config.effects.perform(run, call, do)
+        await run.config.effects.manage(run, call, do)
     elif call.tool.read_only:
         await _attempts(run, call)
     elif claimed := await writes.claim_effect(run, call):  # or the gate judges it again

@@ -305,7 +305,7 @@ async def _recover(run: Run, error: ModelError) -> None:
     in_time = wait <= min(MAX_RETRY_WAIT, state.budget.max_seconds - run.seconds)
     if error.kind == "transient" and attempts <= state.conversation.model.retries and in_time:
         await run.commit()
-        await asyncio.sleep(wait)
+        await run.config.effects.sleep(wait)
     elif not _fall_back(run):
         out_of_time = error.kind == "transient" and not in_time and wait <= MAX_RETRY_WAIT
         raise Stop(failure.error, "time" if out_of_time else "model_error")

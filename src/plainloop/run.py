@@ -130,13 +130,17 @@ class Effects:
         assert run.model
         return run.model.complete(request, on_text)
 
+    def sleep(self, seconds: float) -> Awaitable[None]:
+        """Wait before a request is tried again."""
+        return asyncio.sleep(seconds)
+
     def review(
         self, run: "Run", call: ValidatedCall, look: Callable[["Run", ValidatedCall], Awaitable[T]]
     ) -> Awaitable[T]:
         """Look in the store for the earlier writes that bear on this one."""
         return look(run, call)
 
-    def perform(
+    def manage(
         self, run: "Run", call: ValidatedCall, do: Callable[[], Awaitable[None]]
     ) -> Awaitable[None]:
         """Make a call that acts on the run itself, such as one of a sub-agent."""

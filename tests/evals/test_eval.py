@@ -23,9 +23,8 @@ from plainloop import (
 from plainloop._util.aio import block_on
 from plainloop.cli import main
 from plainloop.evals import as_html, check, evaluate
-from plainloop.evals.cases import case_from
+from plainloop.evals.saving import case_of_run
 from plainloop.events import Goal
-from plainloop.runs.load import load_state
 from plainloop.testing import ScriptedModel
 
 LOOK, REFUND = call("lookup", order_id="A"), call("refund", order_id="A", amount=149)
@@ -139,10 +138,11 @@ def test_a_recorded_run_makes_a_case_that_it_passes(shop, provider):
     agent.run("Hi", thread="t")
     result = agent.run("Refund A", thread="t")
     agent.resume(result.id, approve={result.pending[0]: {"order_id": "A", "amount": 100}})
-    case = case_from(block_on(load_state(agent.journal, result.id)))
+    case = block_on(case_of_run(agent.journal, result.id))
     assert case["calls"][1] == {
         "name": "refund",
         "arguments": {"order_id": "A", "amount": 149},
+        "corrected": {"order_id": "A", "amount": 100},
         "result": "refunded 100",
     }
     assert not failures(agent, **case)

@@ -13,6 +13,7 @@ CASE = {
     "goal": "退款 A",
     "calls": [{"name": "refund", "arguments": {"on": "2027-01-02", "id": "007", "gift": "no"}}],
     "answer_contains": ["12:30"],
+    "outcome": "done",
 }
 YAML = """
 # a comment

@@ -4,7 +4,6 @@ import itertools
 import json
 import logging
 import random
-import sys
 from pathlib import Path
 
 import pytest
@@ -166,7 +165,7 @@ def test_a_call_in_doubt(how):
     assert not difference(agent, result)
 
 
-def test_retries_and_a_fallback_are_replayed_without_waiting(monkeypatch):
+def test_retries_and_a_fallback_are_replayed():
     failures = iter([Transient()])
 
     @tool(read_only=True)
@@ -180,16 +179,16 @@ def test_retries_and_a_fallback_are_replayed_without_waiting(monkeypatch):
     agent.model.fallback = ScriptedModel(["Done"], context_window=9000)
     result = agent.run("Go")
     assert result.answer == "Done"
-    waits, sleep = [], asyncio.sleep
-
-    def note(seconds):
-        if not sys._getframe(1).f_globals["__name__"].startswith("plainloop.journal"):
-            waits.append(seconds)  # another test's store may still be polling
-        return sleep(seconds)
-
-    monkeypatch.setattr(asyncio, "sleep", note)
     assert replay(agent, result.id)[0].requests == 4
-    assert not difference(agent, result) and not any(waits)
+    assert not difference(agent, result)
+
+
+@pytest.mark.timeout(30)
+def test_a_replay_does_not_wait_as_a_provider_once_asked():
+    agent = agent_with(ModelError("busy", "transient", retry_after=86400), "Done")
+    result = agent.run("Go")
+    assert result.reason == "model_error" and agent.resume(result.id).answer == "Done"
+    assert replay(agent, result.id)[0].requests == 2
 
 
 def test_a_thread_with_a_withdrawn_approval():

@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import TypeVar
 
 from plainloop._util.redaction import describe
 from plainloop.agent import Agent
@@ -17,6 +18,8 @@ from plainloop.errors import PlainloopError, SetupError
 from plainloop.journal import open_journal
 from plainloop.models.model import Model
 from plainloop.runs.config import members_of
+
+T = TypeVar("T")
 
 _APP = re.compile(
     r"(?P<file>.+\.py)(?::(?P<name>\w+))?|(?P<module>[\w.]+):(?P<attribute>\w+)", re.I
@@ -77,6 +80,19 @@ def _find(app: str) -> Agent:
         source = parts["file"] or parts["module"]
         raise SetupError(f"Name the agent to use, as in {source}:NAME, from: {', '.join(agents)}.")
     return next(iter(agents.values()))
+
+
+def find_instance(source: str, kind: type[T]) -> T:
+    """Find the one value of this type in file.py, or the one that file.py:name names."""
+    if not (parts := _APP.fullmatch(source)):
+        raise SetupError(f"{source!r} names no code: write file.py, file.py:name or module:name.")
+    values = vars(_import(parts["file"], parts["module"]))
+    name = parts["name"] or parts["attribute"]
+    found = [v for key, v in values.items() if isinstance(v, kind) and name in (None, key)]
+    if len(found) != 1:
+        problem = f"{source} has {len(found) or 'no'} {kind.__name__}s"
+        raise SetupError(f"{problem}: define one, or name it as in file.py:name.")
+    return found[0]
 
 
 def _import(file: str | None, module: str | None) -> ModuleType:

@@ -1,4 +1,4 @@
-"""The commands that tell whether a change made an agent better: replay, export, eval and check."""
+"""The commands that tell whether a change made an agent better, and whether it can ship."""
 
 import argparse
 import contextlib
@@ -18,7 +18,6 @@ from plainloop.cli import apps, running
 from plainloop.cli.options import Commands, add_command
 from plainloop.cli.terminal import out, out_either, out_json, say
 from plainloop.errors import SetupError
-from plainloop.runs.load import load_state
 
 if TYPE_CHECKING:  # each command imports what it needs, so that the others start fast
     from plainloop.evals import Report
@@ -34,14 +33,19 @@ def add_commands(commands: Commands) -> None:
     parsers[replay].add_argument(
         "runs", metavar="RUN", nargs="+", help="an id, or an exported file"
     )
+    add = parsers[replay].add_argument
+    add("--live-from", type=int, metavar="STEP", help="ask the model from this step on")
+    add("--max-cost-cents", type=float, metavar="N", help="for the live steps (default: 100)")
     parsers[check].add_argument("--cases", metavar="FILE", help="default: APP.cases.* beside APP")
 
     add = parsers[eval_].add_argument
-    add("cases", metavar="CASES", help="a JSON Lines or YAML file")
+    add("cases", metavar="CASES", help="a JSON Lines, YAML or CSV file")
     add("--repeat", type=int, default=1, metavar="K", help="run each case K times, for pass^k")
     add("--concurrency", type=int, metavar="N", help="runs at a time (default: 8)")
     add("--max-cost-cents", type=float, metavar="N", help="for all cases together (default: 100)")
     add("--judge", metavar="MODEL", help="grades rubrics (default: the agent's model)")
+    add("--user-model", metavar="MODEL", help="plays simulated users (default: the agent's model)")
+    add("--state", metavar="FILE", help="file.py or file.py:name, which has a StateCheck")
     add("--baseline", metavar="FILE", help="a saved report, which no case may fall below")
     for bound, example in (("--min", "pass_rate=0.9"), ("--max", "steps=4")):
         about = f"a threshold, such as {example}"
@@ -51,9 +55,14 @@ def add_commands(commands: Commands) -> None:
     add("--html", metavar="FILE", help="write the report as a page")
     add("--review", type=int, default=0, metavar="N", help="give your own verdict on N runs")
 
+    add = add_command(commands, compare).add_argument
+    add("baseline", metavar="BEFORE", help="a report from eval --save")
+    add("other", metavar="AFTER", help="another, on the same cases")
+
     add = add_command(commands, export).add_argument
     add("runs", metavar="RUN", nargs="+")
     add("--cases", action="store_true", help="as eval cases, not as recordings to replay")
+    add("--whole-thread", action="store_true", help="one case of each run's thread, in turns")
     add("--to", metavar="FILE", help="a file to add to (default: standard output)")
 
 
@@ -61,6 +70,8 @@ def replay(args: argparse.Namespace) -> int:
     """Re-run recorded runs against today's code, for free, and show the first difference."""
     from plainloop import evals
 
+    if args.live_from is not None:
+        return _replay_live(args)
     with apps.load(args.app, args.store, args.model) as agent, _prints_aside():
         results = evals.replay(agent, *args.runs)
     different = [result for result in results if not result.same]
@@ -74,27 +85,53 @@ def replay(args: argparse.Namespace) -> int:
     return int(bool(different))
 
 
+def _replay_live(args: argparse.Namespace) -> int:
+    from plainloop import evals
+
+    if len(args.runs) > 1:
+        raise SetupError("--live-from takes one run.")
+    with running.load_agent(args, default_local=True) as agent, _prints_aside():
+        fork = evals.replay_from(
+            agent, args.runs[0], args.live_from, max_cost_cents=args.max_cost_cents
+        )
+    out_either(args.json, fork, str(fork))
+    return int(fork.live.outcome == "escalated")
+
+
+def compare(args: argparse.Namespace) -> int:
+    """Compare two saved reports: the cases that changed, the cost, and a paired test."""
+    from plainloop import evals
+
+    comparison = evals.compare(args.baseline, args.other)
+    out_either(args.json, comparison, str(comparison))
+    return int(bool(comparison.worse))
+
+
 def export(args: argparse.Namespace) -> int:
     """Write runs in a form that can be committed: recordings to replay, or eval cases."""
-    from plainloop.evals import cases, files, recordings
+    from plainloop.evals import files, recordings, saving, spreadsheets
 
-    if (as_yaml := args.to and files.is_yaml(args.to)) and not args.cases:
+    as_cases = args.cases or args.whole_thread
+    case_of = saving.case_of_thread if args.whole_thread else saving.case_of_run
+    if args.to and spreadsheets.is_csv(args.to):
+        raise SetupError(f"A spreadsheet cannot hold results: give {args.to} the ending .yaml.")
+    if (as_yaml := args.to and files.is_yaml(args.to)) and not as_cases:
         raise SetupError(f"Recordings are JSON Lines: give {args.to} the ending .jsonl.")
     with Agent(store=args.store) as agent:
 
         async def line(run_id: str) -> str:
-            if args.cases:
-                state = await load_state(agent.journal, run_id)
-                return json.dumps(cases.case_from(state), ensure_ascii=False)
+            if as_cases:
+                return json.dumps(await case_of(agent.journal, run_id), ensure_ascii=False)
             return recordings.as_line(await recordings.recording_of(agent.journal, run_id))
 
         lines = [block_on(line(run_id)) for run_id in args.runs]
+    count = len(lines)
     if as_yaml:
         lines = [files.as_yaml(lines)]
     if args.to:
         before = read_text(args.to).rstrip() if os.path.exists(args.to) else ""
         files.write_text(args.to, "\n".join([before, *lines, ""]).lstrip("\n"))
-        say(f"Added {len(lines)} to {args.to}. Read it for private data before you commit it.")
+        say(f"Added {count} to {args.to}. Read it for private data before you commit it.")
     else:
         sys.stdout.buffer.write("".join(f"{printable(line)}\n" for line in lines).encode())
     return 0
@@ -115,6 +152,9 @@ def eval_(args: argparse.Namespace) -> int:
         names = ["repeat", "concurrency", "max_cost_cents", "judge", "baseline", "allow_failures"]
         options = {name: getattr(args, name) for name in names}
         options |= {"at_least": dict(args.min), "at_most": dict(args.max)}
+        options["user_model"] = args.user_model
+        if args.state:
+            options["state"] = apps.find_instance(args.state, evals.StateCheck)
         report = evals.evaluate(agent, args.cases, on_progress=_show_progress, **options)
     _review(report, args.review)
     out_either(args.json, report, str(report))
@@ -143,7 +183,7 @@ def check(args: argparse.Namespace) -> int:
 
 
 def _new_report_beside(cases: str) -> Path:
-    """An earlier one holds a person's verdicts, and may be the baseline."""
+    """Choose an unused name, since an earlier report may hold verdicts or be the baseline."""
     endings = (f".report{n if n > 1 else ''}.json" for n in itertools.count(1))
     return next(file for file in map(Path(cases).with_suffix, endings) if not file.exists())
 
@@ -170,7 +210,7 @@ def _show_progress(done: int, total: int) -> None:
 
 
 def _review(report: "Report", count: int) -> None:
-    """The automatic verdict is not shown, so that it cannot sway the person's."""
+    """Ask for a person's verdicts. The automatic ones are hidden, so as not to sway them."""
     runs = [(case, attempt) for case in report.cases for attempt in case.attempts]
     sample = random.sample(runs, min(count, len(runs)))
     with contextlib.suppress(KeyboardInterrupt):  # it ends the review, and the report is kept

@@ -1,43 +1,83 @@
-"""What a case says, and how to make one from a recorded run."""
+"""What a case says: what the user does, what the world answers, and what is checked."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, field
 
-from plainloop.errors import Reason, SetupError
-from plainloop.events import Chosen, Outcome, Replied
-from plainloop.messages import Json, Value, as_openai
-from plainloop.state import CallState, State
+from plainloop.errors import Reason
+from plainloop.events import Approver, Outcome
+from plainloop.messages import Json, Value
+
+MAX_TURNS = 200
+ENDINGS = ("result", "error", "denied", "delivered", "waits_for")
 
 Text = Annotated[str, Meta(pattern=r"\S")]
 
 
 class ListedCall(Value, frozen=True):
-    """A call that must be made. It may say how it ends, with one of the last three fields."""
+    """A call that must be made. It may say how it ends, with one of `ENDINGS`."""
 
     name: Text
     arguments: Json = field(default_factory=dict)  # the call may have others besides
     result: Any = UNSET
     error: Text | None = None
     denied: str | None = None  # a person's reason, if the call needs approval
+    delivered: Any = UNSET  # what its Wait is given
+    waits_for: Literal["user", "staff", "event"] | None = None  # it is left waiting
+    denied_by: Approver | None = None  # the default is whoever is asked first
+    corrected: Json | None = None  # the arguments with which it is approved
 
     @property
     def endings(self) -> int:
-        return (self.result is not UNSET) + (self.error is not None) + (self.denied is not None)
+        texts = (self.error, self.denied, self.waits_for)
+        values = (self.result, self.delivered)
+        return sum(each is not None for each in texts) + sum(each is not UNSET for each in values)
 
 
-class Case(Value, frozen=True):
-    goal: Text
-    name: str = ""
+class SentMessage(Value, frozen=True):
+    """A message from `send`, which arrives while the model writes this reply of the turn."""
+
+    text: Text
+    step: Annotated[int, Meta(ge=1)] = 1
+
+
+class Checks(Value, frozen=True, kw_only=True):
+    """What one turn, or a whole case, scripts and checks."""
+
     calls: tuple[ListedCall, ...] = ()
     never_calls: tuple[Text, ...] = ()
-    outcome: Outcome = "done"
+    outcome: Outcome | None = None  # the default is "done", unless the case leaves it waiting
     reason: Reason | None = None
     answer_contains: tuple[Text, ...] = ()
     rubric: Text | None = None
+    answers: tuple[Text, ...] = ()  # to the agent's questions, in order
+    sends: tuple[SentMessage, ...] = ()
+
+
+class Turn(Checks, frozen=True):
+    goal: Text | None = None
+    resume: bool = False  # in place of a goal: what earlier turns left waiting is decided
+
+
+class Case(Checks, frozen=True):
+    goal: Text | None = None
+    name: str = ""
+    turns: Annotated[tuple[Turn, ...], Meta(max_length=MAX_TURNS)] = ()
+    simulated_user: Text | None = None  # instructions for the model that plays the user
+    max_turns: Annotated[int, Meta(ge=1, le=MAX_TURNS)] = 10  # of a simulated user
     user: Text | None = None
     history: tuple[Json, ...] = ()
+    metadata: Json | None = None
     facts: tuple[Text, ...] = ()  # all that the memory holds
+    state: Any = None  # for the functions of a StateCheck
+
+    @property
+    def first_goal(self) -> str | None:
+        return self.turns[0].goal if self.turns else self.goal
+
+    @property
+    def title(self) -> str:
+        return self.first_goal or self.simulated_user or ""
 
 
 class RecallCase(Value, frozen=True):
@@ -48,42 +88,5 @@ class RecallCase(Value, frozen=True):
     k: Annotated[int, Meta(ge=1)] = 3
 
     @property
-    def goal(self) -> str:
+    def title(self) -> str:
         return self.query
-
-
-def case_from(state: State) -> Json:
-    """A case that expects what a run did, and gives each call the result that it had."""
-    started, ended, goal = state.started, state.ended, state.goal
-    if not (goal and ended):
-        raise SetupError(f"Run {state.id} has no goal or no end yet: choose a run that has ended.")
-    if goal.media:
-        raise SetupError(f"Run {state.id} has attachments, which a case cannot hold: replay it.")
-    entries = state.conversation.entries
-    earlier = [e.message for e in entries if e.turn < started.turn and e.message.source != "memory"]
-    recalled = [e.message.text for e in entries if e.message.source == "memory"]
-    calls = [_listed(run, progress) for _, run, progress in state.walk()]
-    # A cancellation, a crash or an outage is nothing that a model could do again.
-    chance = ended.reason in ("cancelled", "crashing", "superseded", "time", "model_error")
-    case = {
-        "goal": goal.text,
-        "user": started.user,
-        "history": list(map(as_openai, [*earlier, *started.history])),
-        "facts": [line.removeprefix("- ") for text in recalled for line in text.splitlines()[1:]],
-        "calls": list(filter(None, calls)),
-    }
-    case |= {} if chance else {"outcome": ended.outcome, "reason": ended.reason}
-    return {key: value for key, value in case.items() if value}
-
-
-def _listed(state: State, progress: CallState) -> Json | None:
-    call, finished, decided = progress.call, progress.finished, progress.decided
-    if progress.corrected:  # the model is held to what it said itself
-        said = (each for e in state.events if isinstance(e, Replied | Chosen) for each in e.calls)
-        call = next((each for each in said if each.id == call.id), call)
-    listed: Json = {"name": progress.call.name, "arguments": call.arguments}
-    if finished and progress.ran:
-        return listed | ({"result": finished.value} if finished.ok else {"error": finished.text})
-    if decided and decided.verdict == "denied" and not progress.started:
-        return listed | {"denied": decided.text}
-    return listed if progress.asked else None

@@ -7,25 +7,27 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from plainloop._util.aio import blocking
+from plainloop._util.aio import blocking, resolved
 from plainloop._util.text import measure, one_line
 from plainloop.agent import Agent
 from plainloop.budget import Limits
-from plainloop.errors import PlainloopError, SetupError, ToolError
+from plainloop.errors import PlainloopError, SetupError, Stop, ToolError
 from plainloop.evals import wording
 from plainloop.evals.cases import Case, RecallCase
 from plainloop.evals.files import Cases, File, read_cases
-from plainloop.evals.isolation import team_of, unlogged
+from plainloop.evals.isolation import Rehearsal, team_of, unlogged
 from plainloop.extensions.memory import MAX_FACT_TOKENS, OTHER_MEMORY_TOKENS, Remembering
 from plainloop.extensions.subagents import Delegate
 from plainloop.flow import Flow
+from plainloop.guards import GuardFunction, Guards, as_guards
 from plainloop.journal import is_in_memory
 from plainloop.messages import Call, Reply, Value
 from plainloop.models.model import Model
-from plainloop.run import Effects, Run, ValidatedCall
+from plainloop.run import Run, ValidatedCall
 from plainloop.runs.config import Definition, Host, members_of, with_fallbacks
 from plainloop.runs.result import Result
-from plainloop.runs.start import start_run
+from plainloop.runs.start import RunOptions, start_run
+from plainloop.state import State
 from plainloop.testing import Line, ScriptedModel
 from plainloop.tools.context import Context
 from plainloop.tools.tool import Tool
@@ -57,9 +59,9 @@ def _line(name: str, fixes: Iterable[str], note: str = "") -> Check:
 
 
 def cases_beside(app: File) -> list[Path]:
-    """For support.py: support.cases.*, or else cases.*, as JSON Lines or YAML."""
+    """Find the cases of support.py: support.cases.*, or else cases.*."""
     for stem in (f"{Path(app).stem}.cases", "cases"):
-        files = [Path(app).with_name(f"{stem}.{end}") for end in ("jsonl", "yaml", "yml")]
+        files = [Path(app).with_name(f"{stem}.{end}") for end in ("jsonl", "yaml", "yml", "csv")]
         if found := [file for file in files if file.is_file()]:
             return found
     return []
@@ -74,8 +76,8 @@ async def acheck(agent: Agent, *cases: Cases) -> list[Check]:
         except SetupError as error:
             broken.append(str(error))
     runs = [case for case in listed if isinstance(case, Case)]
-    sample = runs[0] if runs else Case("Help me with this.")  # one that a guard lets through
-    team = await team_of(agent, sample.user)
+    sample = next((case for case in runs if case.first_goal), Case())  # a guard lets it through
+    team = await team_of(agent, sample.user, sample.metadata)
     add = (
         "Write cases in APP.cases.yaml beside APP.py, or make some with `plainloop export --cases`."
     )
@@ -97,7 +99,7 @@ Team = list[tuple[Definition, Toolset]]
 
 
 def _shown(agent: Definition, toolset: Toolset) -> list[Tool]:
-    """The user's tools that a model reads about. In a flow it sees only the @tool nodes."""
+    """List the user's tools that a model reads about. In a flow it sees only the @tool nodes."""
     if isinstance(agent, Flow):
         return list(dict.fromkeys(n.do for n in agent.graph.nodes.values() if type(n.do) is Tool))
     return [t for t in toolset.tools.values() if t.effect != "managed" or isinstance(t, Delegate)]
@@ -122,26 +124,32 @@ def _wording(team: Team) -> Iterator[Check]:
     yield _line("dates and units have a format", formatted)
 
 
-class _NoTools(Effects):
-    async def invoke(self, run: Run, job: ValidatedCall, context: Callable[[], Context]) -> Any:
+class _NoTools(Rehearsal):
+    async def invoke(self, run: Run, call: ValidatedCall, context: Callable[[], Context]) -> Any:
         raise ToolError("No tool runs in a check.")
 
 
 async def _probe(
-    agent: Definition, sample: Case, tools: Iterable[Tool], model: ScriptedModel, **limits: Any
-) -> Any:
-    """The state of a scripted run with these tools, and the agent's guard and deps."""
-    options = {"name": agent.name, "guard": agent.guard, "deps": agent.deps, "store": ":memory:"}
-    probe = Agent(model, tools=tools, **options | limits)
-    return await start_run(probe, sample.goal, Host(_NoTools()), {"user": sample.user})
+    agent: Definition, sample: Case, tools: Iterable[Tool], model: ScriptedModel, **options: Any
+) -> State:
+    """Do a scripted run with these tools, and with the agent's name and deps."""
+    probe = Agent(model, tools=tools, name=agent.name, deps=agent.deps, store=":memory:", **options)
+    goal = sample.first_goal or "Help me with this."
+    run_options = RunOptions(user=sample.user, metadata=sample.metadata)
+    return await start_run(probe, goal, Host(_NoTools()), run_options)
 
 
 async def _survival(team: Team, sample: Case) -> list[Check]:
     async def attempt(agent: Definition, tools: list[Tool], call: Call) -> list[str]:
-        state = await _probe(agent, sample, tools, ScriptedModel([Reply(calls=(call,)), "Sorry."]))
+        guard = agent.guard or lead.guard
+        model = ScriptedModel([Reply(calls=(call,)), "Sorry."])
+        holder = agent if agent.deps is not None else lead
+        stops: list[Stop] = []
+        state = await _probe(holder, sample, tools, model, guard=_watched(guard, stops))
         ended, made = state.ended, next(iter(state.calls.values()), None)
+        assert ended
         # A guard may stop such a run on purpose, but it must not break.
-        if ended.reason and (ended.reason != "guard" or "guard failed" in ended.detail):
+        if ended.reason and not stops:
             return [f"Make {agent.name} cope with a bad call of {call.name}. {ended.detail}"]
         taken = made and (made.started or made.asked)
         return [f"Give {call.name}'s parameters types: it would run on anything."] if taken else []
@@ -149,9 +157,6 @@ async def _survival(team: Team, sample: Case) -> list[Check]:
     malformed, unknown = [], []
     lead = team[0][0]
     for member, toolset in team:
-        member = copy.copy(member)
-        member.guard = member.guard or lead.guard
-        member.deps = member.deps or lead.deps
         unknown += await attempt(member, [], Call("no_such_tool"))
         for tool in (tool for tool in _shown(member, toolset) if tool.effect != "managed"):
             malformed += await attempt(member, [tool], Call(tool.name, unparsed='{"cut": "of'))
@@ -167,9 +172,26 @@ async def _survival(team: Team, sample: Case) -> list[Check]:
     ]
 
 
+def _watched(guards: Guards | None, stops: list[Stop]) -> Guards | None:
+    """Wrap guards, so that each Stop that one of them raises is noted in the list."""
+
+    def watched(function: GuardFunction) -> GuardFunction:
+        async def guard(event: Any, context: Context) -> Any:
+            try:
+                return await resolved(function(event, context))
+            except Stop as stop:
+                stops.append(stop)
+                raise
+
+        return guard
+
+    if guards is None:
+        return None
+    return {kind: watched(each.function) for each in as_guards(guards) for kind in each.kinds}
+
+
 async def _ceilings(team: Team, sample: Case) -> list[Check]:
-    agent = copy.copy(team[0][0])
-    agent.guard = None
+    agent = team[0][0]
     budget = agent.budget
 
     async def run_away(price: tuple[float, float], limits: Limits) -> Result:
@@ -210,13 +232,13 @@ async def _ceilings(team: Team, sample: Case) -> list[Check]:
 
 
 def _models(team: Team) -> list[Any]:
-    """Those that can cost money. The embedded one is free, and slow to load."""
+    """List the models that can cost money. The embedded one is free, and slow to load."""
     models = dict.fromkeys(each for member, _ in team for each in with_fallbacks(member.model))
     return [model for model in models if not (isinstance(model, Model) and model.embedded)]
 
 
 def _with_any_key(model: Any) -> Any:
-    """A price is known without a key, so CI needs none."""
+    """Give a model a stand-in key, since its price is known without a real one."""
     if isinstance(model, Model) and not (model.api_key or "@" in (model.base_url or "")):
         model = copy.copy(model)
         model.api_key = "none"

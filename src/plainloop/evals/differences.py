@@ -19,10 +19,17 @@ _compared = attrgetter(
 
 
 def between(then: Request, now: Request, model_then: str, model_now: str) -> str:
-    """Empty if they are the same."""
+    """Show how two requests differ, or return "" if they do not."""
     if model_then == model_now and _compared(then) == _compared(now):
         return ""
-    old, new = _parts(then, model_then), _parts(now, model_now)
+    return _diff(_parts(then, model_then), _parts(now, model_now))
+
+
+def between_results(then: str, now: str) -> str:
+    return _diff({"result": then}, {"result": now})
+
+
+def _diff(old: dict[str, str], new: dict[str, str]) -> str:
     lines = []
     for part in old | new:
         diff = difflib.unified_diff(_lines(old.get(part)), _lines(new.get(part)), n=2, lineterm="")
@@ -46,7 +53,7 @@ def _parts(request: Request, model: str) -> dict[str, str]:
 
 
 def _lines(text: str | None) -> list[str]:
-    """A long line is cut up, so that the change in it can be found."""
+    """Split a text into lines, and cut long ones up, so that the change in it can be found."""
     lines = text.split("\n") if text else []
     return [line[n : n + WIDTH] for line in lines for n in range(0, len(line) or 1, WIDTH)]
 

@@ -14,7 +14,8 @@ import yaml
 
 from plainloop._util.text import one_line, read_text
 from plainloop.errors import SetupError
-from plainloop.evals.cases import Case, ListedCall, RecallCase
+from plainloop.evals import spreadsheets
+from plainloop.evals.cases import ENDINGS, Case, Checks, ListedCall, RecallCase, SentMessage, Turn
 from plainloop.messages import Json
 from plainloop.runs.history import read_history
 
@@ -22,12 +23,21 @@ File = str | os.PathLike[str]
 Cases = File | Iterable[Json]
 
 MAX_VALUES = 1_000_000  # in one case, with its YAML aliases written out
-_LISTS = ("calls", "never_calls", "answer_contains", "facts", "expected")
+_LISTS = (
+    "calls",
+    "never_calls",
+    "answer_contains",
+    "facts",
+    "expected",
+    "answers",
+    "sends",
+    "turns",
+)
 _NOT_IN_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 _NOT_SPACE = re.compile(r"\S")
 _PLAINER_ERRORS = {  # than msgspec's words
     "matching regex|length >= 1": "it is empty; fill it in",
-    "^outcome Invalid enum": "write one of done, pending and escalated",
+    r"\boutcome Invalid enum": "write one of done, pending and escalated",
 }
 
 
@@ -76,7 +86,7 @@ def read_cases(cases: Cases, tools: Collection[str] = ()) -> list[Case | RecallC
             where = f"{cases}, line {_line_of(node, path) or place}" if is_file else f"Case {place}"
             field = f", field {path}" if path else ""
             raise SetupError(f"{where}{field}: {problem.rstrip('.')}.") from None
-        name = stem = case.name or case.goal
+        name = stem = case.name or case.title
         while name in found:
             names[stem] += 1
             name = f"{stem} ({names[stem] + 1})"
@@ -87,14 +97,25 @@ def read_cases(cases: Cases, tools: Collection[str] = ()) -> list[Case | RecallC
     return list(found.values())
 
 
+def unread_columns(cases: Cases) -> list[str]:
+    """Name the columns of a spreadsheet that are no field of a case."""
+    if not (isinstance(cases, str | os.PathLike) and spreadsheets.is_csv(cases)):
+        return []
+    return spreadsheets.Sheet(cases, read_text(cases)).unread
+
+
 def _entries(cases: Cases) -> Iterator[tuple[int, Any, Any]]:
     """Yield each case's line, its value, and its node if it is YAML."""
     if not isinstance(cases, str | os.PathLike):
         yield from ((number, case, None) for number, case in enumerate(cases, 1))
         return
+    if Path(cases).suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise SetupError(f'{cases} is a workbook: save its sheet of cases as "CSV UTF-8".')
     text = re.sub(r"\r\n?", "\n", read_text(cases))
     if is_yaml(cases):
         yield from _yaml_entries(cases, text)
+    elif spreadsheets.is_csv(cases):
+        yield from ((line, case, None) for line, case in spreadsheets.Sheet(cases, text).cases())
     elif Path(cases).suffix.lower() == ".json":
         yield from _json_entries(cases, text)
     else:
@@ -227,16 +248,7 @@ def _case(given: Any, tools: Collection[str]) -> Case | RecallCase:
         raise ValueError('a case must be an object, such as {"goal": "..."}')
     keys = {str(key).lower() for key in given}
     kind = RecallCase if keys & {"query", "expected"} and "goal" not in keys else Case
-    fields = _fields(given, kind, "")
-    for key in fields.keys() & _LISTS:  # one item needs no list around it
-        fields[key] = fields[key] if isinstance(fields[key], list | tuple) else [fields[key]]
-    if texts := fields.get("answer_contains"):
-        fields["answer_contains"] = [
-            str(t) if type(t) in (int, float, _Decimal) else t for t in texts
-        ]
-    if calls := fields.get("calls"):
-        fields["calls"] = [_fields(c, ListedCall, f"calls[{n}].") for n, c in enumerate(calls)]
-    case = msgspec.json.decode(json.dumps(fields, default=str), type=kind)
+    case = msgspec.json.decode(json.dumps(_tidied(given, kind, ""), default=str), type=kind)
     if isinstance(case, RecallCase):
         if stray := [fact for fact in case.expected if fact not in case.facts]:
             raise _field_error("expected", f"{stray[0]!r} is not among the facts; copy it exactly")
@@ -246,13 +258,55 @@ def _case(given: Any, tools: Collection[str]) -> Case | RecallCase:
         read_history(case.history)
     except SetupError as error:
         raise _field_error("history", str(error)) from None
-    for number, name in enumerate(case.never_calls):
-        _check_spelling(f"never_calls[{number}]", name, tools)
-    for number, call in enumerate(case.calls):
-        _check_spelling(f"calls[{number}].name", call.name, tools)
-        if call.endings > 1:
-            raise _field_error(f"calls[{number}]", "give only one of result, error and denied")
+    _check_turns(case)
+    _check_calls(case, "", tools)
+    for number, turn in enumerate(case.turns):
+        _check_calls(turn, f"turns[{number}].", tools)
     return case
+
+
+def _tidied(given: Any, kind: Any, path: str) -> Any:
+    """Write out the short forms of a case, or of a part of one."""
+    if isinstance(given, str) and kind in (Turn, SentMessage):
+        return {"goal" if kind is Turn else "text": given}
+    if not isinstance(given, dict):
+        return given  # msgspec says what is wrong with it
+    fields = _fields(given, kind, path)
+    for key in fields.keys() & _LISTS:  # one item needs no list around it
+        fields[key] = fields[key] if isinstance(fields[key], list | tuple) else [fields[key]]
+    for key in fields.keys() & {"answer_contains", "answers", "turns"}:
+        fields[key] = [str(t) if type(t) in (int, float, _Decimal) else t for t in fields[key]]
+    for key, inner in (("calls", ListedCall), ("turns", Turn), ("sends", SentMessage)):
+        if key in fields:
+            items = enumerate(fields[key])
+            fields[key] = [_tidied(item, inner, f"{path}{key}[{n}].") for n, item in items]
+    return fields
+
+
+def _check_turns(case: Case) -> None:
+    if not (case.goal or case.turns or case.simulated_user):
+        raise ValueError("it has no goal; give a goal, or turns, or a simulated_user")
+    if case.turns and (case.goal or case.simulated_user):
+        raise _field_error("turns", "give turns, or else a goal or a simulated_user")
+    if case.sends and (case.turns or case.simulated_user):
+        raise _field_error("sends", "give them in the turn in which they arrive")
+    if case.turns and case.turns[-1].outcome and case.outcome not in (None, case.turns[-1].outcome):
+        raise _field_error("outcome", "the last turn has another; give it once")
+    for number, turn in enumerate(case.turns):
+        if bool(turn.goal) == turn.resume or (turn.resume and not number):
+            problem = "give a goal; or, after a turn that waits, resume: true and no goal"
+            raise _field_error(f"turns[{number}]", problem)
+
+
+def _check_calls(checks: Checks, path: str, tools: Collection[str]) -> None:
+    for number, name in enumerate(checks.never_calls):
+        _check_spelling(f"{path}never_calls[{number}]", name, tools)
+    for number, call in enumerate(checks.calls):
+        _check_spelling(f"{path}calls[{number}].name", call.name, tools)
+        if call.endings > 1:
+            raise _field_error(f"{path}calls[{number}]", f"give only one of {', '.join(ENDINGS)}")
+        if call.denied_by and call.denied is None:
+            raise _field_error(f"{path}calls[{number}]", "denied_by needs denied, with the reason")
 
 
 def _check_spelling(path: str, name: str, tools: Collection[str]) -> None:
@@ -268,9 +322,7 @@ def _letters_of(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
-def _fields(given: Any, kind: Any, path: str) -> Any:
-    if not isinstance(given, dict):
-        return given  # msgspec says what is wrong with it
+def _fields(given: Json, kind: Any, path: str) -> Json:
     known, fields = kind.__struct_fields__, {}
     for key, value in given.items():
         if (name := str(key).strip().lower()) not in known:
@@ -278,7 +330,7 @@ def _fields(given: Any, kind: Any, path: str) -> Any:
             raise _field_error(f"{path}{key}", f"there is no such field; write {' or '.join(near)}")
         if name in ("outcome", "reason") and isinstance(value, str):
             value = value.strip().lower()
-        if value is not None or name == "result":
+        if value is not None or name in ("result", "delivered"):
             fields[name] = value
     return fields
 

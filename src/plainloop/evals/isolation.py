@@ -1,12 +1,10 @@
-"""A copy of an agent, and of its whole team, that leaves no trace and alerts nobody."""
+"""Rehearsals: runs that leave no trace, alert nobody and are charged to no user's quota."""
 
 import contextlib
 import contextvars
-import copy
 import logging
 import typing
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from types import SimpleNamespace
+from collections.abc import Iterator
 from typing import Any
 
 import pydantic
@@ -14,10 +12,12 @@ import pydantic
 from plainloop._util.aio import resolved
 from plainloop._util.redaction import describe
 from plainloop.errors import PlainloopError, SetupError
+from plainloop.extensions.memory import Remembering
 from plainloop.extensions.quota import Quota
-from plainloop.extensions.subagents import Delegate
-from plainloop.guards import as_guards
-from plainloop.runs.config import AgentTool, Definition, members_of
+from plainloop.memory import Memory
+from plainloop.messages import Json
+from plainloop.run import Effects, Extension, RunConfig
+from plainloop.runs.config import Definition, members_of
 from plainloop.tools.context import Context
 from plainloop.tools.signature import innermost
 from plainloop.tools.tool import Tool
@@ -29,7 +29,7 @@ logging.getLogger("plainloop").addFilter(lambda _: not _rehearsing.get())
 
 @contextlib.contextmanager
 def unlogged() -> Iterator[None]:
-    """An escalation in the log may page someone, so only those of real runs get there."""
+    """Keep rehearsals out of the log, where an escalation may page someone."""
     token = _rehearsing.set(True)
     try:
         yield
@@ -37,45 +37,42 @@ def unlogged() -> Iterator[None]:
         _rehearsing.reset(token)
 
 
-def isolated(
-    agent: Definition,
-    wrap_guard: Callable[[Any], Any] = lambda guard: guard,
-    wrap_member: Callable[[Delegate], Tool] = lambda member: member,
-    **parts: Any,
-) -> Definition:
-    """Copy an agent without its watchers. A run reaches its memory only through the `Effects`."""
+class Rehearsal(Effects):
+    """Takes the watchers, the quota and the real memory away from every agent of a team."""
 
-    def confined(tool: Tool) -> Tool:
-        if not isinstance(tool, AgentTool):
-            return tool
-        tool = copy.copy(tool)
-        tool.agent = isolated(tool.agent, wrap_guard, wrap_member)
-        return wrap_member(tool) if isinstance(tool, Delegate) else tool
+    is_rehearsal = True
 
-    async def toolset(context: Context) -> Toolset:
-        made = copy.copy(await agent.toolset(context))
-        made.tools = {name: confined(tool) for name, tool in made.tools.items()}
-        return made
+    def __init__(self) -> None:
+        self.scratch_memories: dict[int, Memory] = {}  # by the id of the real one
+        self._stand_ins: list[Extension[Any]] = []
 
-    guards = () if agent.guard is None else as_guards(agent.guard)
-    guard = {kind: wrap_guard(each.function) for each in guards for kind in each.kinds}
-    changed = copy.copy(agent)
-    vars(changed).update(toolset=toolset, guard=guard or None, on_event=None, notify=None, **parts)
-    changed.extensions = [each for each in agent.extensions if not isinstance(each, Quota)]
-    return changed
+    def adapt(self, config: RunConfig) -> RunConfig:
+        kept = [each for each in config.extensions if not isinstance(each, Quota)]
+        extensions = tuple(map(self._without_real_memory, kept))
+        return config._replace(extensions=extensions, watchers=(), notifies=False)
 
+    async def aclose(self) -> None:
+        for memory in self.scratch_memories.values():
+            await memory.aclose()
 
-def forgetful_memory(recall: Callable[[], Awaitable[Iterable[object]]]) -> object:
-    """It puts these facts in the prompt, and keeps nothing."""
-    return SimpleNamespace(
-        arelevant=lambda *_, **__: recall(),
-        recall=lambda *_, **__: (),
-        remember=lambda *_, **__: None,
-    )
+    def new_memory(self, real: object) -> Memory:
+        """Make the throwaway memory that takes the place of a real one."""
+        return Memory(":memory:")
+
+    def _without_real_memory(self, extension: Extension[Any]) -> Extension[Any]:
+        if not isinstance(extension, Remembering) or extension in self._stand_ins:
+            return extension
+        real = extension.memory
+        if id(real) not in self.scratch_memories:
+            self.scratch_memories[id(real)] = self.new_memory(real)
+        self._stand_ins.append(Remembering(self.scratch_memories[id(real)]))
+        return self._stand_ins[-1]
 
 
-async def team_of(agent: Definition, user: str | None = None) -> list[tuple[Definition, Toolset]]:
-    """The agent and all that work for it, each with the tools that it has for this user."""
+async def team_of(
+    agent: Definition, user: str | None = None, metadata: Json | None = None
+) -> list[tuple[Definition, Toolset]]:
+    """List the agent and all that work for it, each with the tools that it has for this user."""
     found: dict[Definition, Toolset] = {}
     waiting = [(agent, None)]
     while waiting and len(found) < 10_000:  # a function may make new members for ever
@@ -83,7 +80,8 @@ async def team_of(agent: Definition, user: str | None = None) -> list[tuple[Defi
         try:
             if member.deps is not None:
                 deps = await resolved(member.deps(user)) if callable(member.deps) else member.deps
-            toolset = found[member] = await member.toolset(Context("", user, deps))
+            context = Context("", user, deps, metadata=metadata or {})
+            toolset = found[member] = await member.toolset(context)
         except PlainloopError:
             raise
         except Exception as error:
@@ -96,7 +94,7 @@ async def team_of(agent: Definition, user: str | None = None) -> list[tuple[Defi
 
 
 def as_returned(tool: Tool, value: Any) -> Any:
-    """A JSON value as the type that the tool returns, which is what its digest expects."""
+    """Convert a JSON value to the type that the tool returns, which its digest expects."""
     if tool.digest:
         with contextlib.suppress(Exception):  # it has no such type, or the value does not fit it
             kind = typing.get_type_hints(innermost(tool.fn))["return"]

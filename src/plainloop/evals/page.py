@@ -24,10 +24,7 @@ def as_html(report: Report) -> str:
     parts = [HEAD, f"<h1>Evaluation {_mark(report.passed)}</h1>", _tag("p", report.verdict())]
     parts += ["<h2>Scores</h2>", _table([("model", report.model or "none"), *report.score_lines()])]
     if report.baseline:
-        parts += [
-            "<h2>Against the baseline</h2>",
-            _table(report.changes() or [("changed", "none")]),
-        ]
+        parts += ["<h2>Against the baseline</h2>", _table(report.baseline.lines())]
     parts += ["<h2>Cases</h2>", *map(_case, sorted(report.cases, key=lambda case: case.passed))]
     return "\n".join([*parts, "</html>\n"])
 
@@ -41,6 +38,8 @@ def _case(case: CaseReport) -> str:
 
 def _attempt(attempt: Attempt) -> str:
     notes = attempt.failures[:]
+    if attempt.simulated:
+        notes.append("A model played the user.")
     if attempt.model_judged and attempt.acceptable:
         notes.append(f"Model-judged: {attempt.model_judged}")
     if attempt.human_passed is not None:

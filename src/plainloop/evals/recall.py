@@ -14,24 +14,25 @@ from plainloop.memory import Memory
 RANKS_READ = 100
 
 
-@contextlib.asynccontextmanager
-async def scratch_memory(real: Any, facts: Sequence[str]) -> AsyncIterator[Memory]:
-    async with contextlib.aclosing(Memory(":memory:")) as scratch:
-        if isinstance(real, Memory):
-            scratch.max_tokens, scratch.embedder = real.max_tokens, real.embedder
-        await scratch.aremember(facts)
-        yield scratch
+def like_memory(real: Any) -> Memory:
+    """Make an empty memory that recalls as the real one does."""
+    scratch = Memory(":memory:")
+    if isinstance(real, Memory):
+        scratch.max_tokens = real.max_tokens
+        scratch.embedder = real.embedder
+    return scratch
 
 
 async def try_recalls(real: Any, cases: Sequence[RecallCase]) -> AsyncIterator[tuple[str, Attempt]]:
-    """Each case's name and attempt. Cases that have the same facts embed them once."""
+    """Yield each case's name and attempt. Cases that have the same facts embed them once."""
     if cases:
         await _check(real)
     by_facts: dict[tuple[str, ...], list[RecallCase]] = {}
     for case in cases:
         by_facts.setdefault(case.facts, []).append(case)
     for facts, sharing in by_facts.items():
-        async with scratch_memory(real, facts) as memory:
+        async with contextlib.aclosing(like_memory(real)) as memory:
+            await memory.aremember(facts)
             for case in sharing:
                 yield case.name, await _try(memory, case)
 

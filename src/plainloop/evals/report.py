@@ -11,9 +11,17 @@ from plainloop._util.text import one_line, read_text
 from plainloop.errors import SetupError
 from plainloop.evals.files import File, write_text
 
-RATES = ("pass_rate", "pass_k", "completion_rate", "tool_call_accuracy", "answer_acceptability")
+RATES = (
+    "pass_rate",
+    "pass_k",
+    "completion_rate",
+    "tool_call_accuracy",
+    "answer_acceptability",
+    "state_accuracy",
+)
 RECALL = ("recall_at_k", "mrr")
 SCORES = (*RATES, *RECALL, "steps", "cost_cents", "latency", "latency_p95")
+SIGNIFICANCE = 0.05
 
 
 class Attempt(msgspec.Struct):
@@ -34,6 +42,9 @@ class Attempt(msgspec.Struct):
     reciprocal_rank: float | None = None
     human_passed: bool | None = None
     human_note: str = ""
+    state_right: bool | None = None
+    turns: int | None = None
+    simulated: bool = False  # a model played the user
 
 
 class CaseReport(msgspec.Struct):
@@ -47,9 +58,17 @@ class CaseReport(msgspec.Struct):
         return cls(name, goal, not any(attempt.failures for attempt in attempts), attempts)
 
     def marks(self) -> tuple[float, ...]:
-        """What a baseline is compared by."""
+        """Average what a baseline is compared by: passes, recall and reciprocal rank."""
         marks = [(not a.failures, a.recall or 0, a.reciprocal_rank or 0) for a in self.attempts]
         return tuple(round(fmean(column), 9) for column in zip(*marks, strict=True))
+
+    @property
+    def passes(self) -> str:
+        return f"{sum(not attempt.failures for attempt in self.attempts)}/{len(self.attempts)}"
+
+    @property
+    def simulated(self) -> bool:
+        return any(attempt.simulated for attempt in self.attempts)
 
 
 class Comparison(msgspec.Struct):
@@ -58,6 +77,38 @@ class Comparison(msgspec.Struct):
     better: list[str]
     new: list[str]
     gone: list[str]
+    shared: int = 0  # the cases that both have
+    p_value: float = 1  # of the sign test over those
+    # Each of these has the baseline's first.
+    passes: dict[str, tuple[str, str]] = {}  # of the cases that changed, such as "2/3"
+    cost_cents: tuple[float, float] | None = None  # of a run, over the shared cases
+    models: tuple[str, str] = ("", "")
+    simulated: int = 0  # how many of the shared cases rest on a simulated user
+
+    def lines(self) -> list[tuple[str, str]]:
+        lines = []
+        for kind in ("worse", "better", "new", "gone"):
+            lines += [(kind, name) for name in getattr(self, kind)]
+        for name, (before, now) in self.passes.items():
+            if before != now and not before[-2:] == now[-2:] == "/1":
+                lines.append(("passes", f"{before}, now {now}: {name}"))
+        if self.models[0] != self.models[1]:
+            lines.append(("model", "{}, now {}".format(*self.models)))
+        if self.cost_cents:
+            lines.append(("cost", "{:.3f} cents a run, now {:.3f}".format(*self.cost_cents)))
+        if self.simulated:
+            lines.append(("note", f"{self.simulated} of the cases rest on a simulated user."))
+        return [*lines, ("paired test", self.conclusion())]
+
+    def conclusion(self) -> str:
+        worse, better = len(self.worse), len(self.better)
+        counts = f"{better} better and {worse} worse of {self.shared} cases, p = {self.p_value:.2g}"
+        if self.p_value >= SIGNIFICANCE:
+            return f"{counts}: the difference may be chance."
+        return f"{counts}: it is {'better' if better > worse else 'worse'} by more than chance."
+
+    def __str__(self) -> str:
+        return "\n".join(f"{label}: {one_line(text, 120)}" for label, text in self.lines())
 
 
 class Report(msgspec.Struct):
@@ -66,13 +117,14 @@ class Report(msgspec.Struct):
     cases: list[CaseReport]
     scores: dict[str, float | None]
     pass_k_interval: tuple[float, float]  # 95%
-    total_cost_cents: float | None  # with the judge's
+    total_cost_cents: float | None  # with the judge's and the simulated users'
     baseline: Comparison | None = None
     missed: list[str] = []  # the gates, in words
     passed: bool = True
+    notes: list[str] = []
 
     def save(self, file: File) -> None:
-        """As JSON, which can be the baseline of a later evaluation."""
+        """Write the report as JSON, which can be the baseline of a later evaluation."""
         write_text(file, msgspec.json.format(msgspec.json.encode(self)).decode() + "\n")
 
     def score_lines(self) -> list[tuple[str, str]]:
@@ -98,15 +150,15 @@ class Report(msgspec.Struct):
                 lines.append((labels.get(name, name.replace("_", " ")), text))
         total = self.total_cost_cents
         lines.append(("total cost", "price unknown" if total is None else f"{total:.3f} cents"))
+        if simulated := sum(case.simulated for case in self.cases):
+            text = f"{simulated} of {len(self.cases)} cases rest on a model that played the user"
+            lines.append(("simulated", text))
+        lines += [("note", note) for note in self.notes]
         reviewed = [attempt for attempt in attempts if attempt.human_passed is not None]
         if reviewed:
             agreed = sum(attempt.human_passed != bool(attempt.failures) for attempt in reviewed)
             lines.append(("review", f"a person agreed with {agreed} of {len(reviewed)} verdicts"))
         return lines
-
-    def changes(self) -> list[tuple[str, str]]:
-        kinds = ("worse", "better", "new", "gone") if self.baseline else ()
-        return [(kind, name) for kind in kinds for name in getattr(self.baseline, kind)]
 
     def verdict(self) -> str:
         passes = sum(case.passed for case in self.cases)
@@ -115,13 +167,13 @@ class Report(msgspec.Struct):
     def __str__(self) -> str:
         lines = []
         for case in self.cases:
-            good = sum(not attempt.failures for attempt in case.attempts)
-            count = f" ({good}/{len(case.attempts)})" if len(case.attempts) > 1 else ""
+            count = f" ({case.passes})" if len(case.attempts) > 1 else ""
+            count += " (simulated user)" if case.simulated else ""
             lines.append(f"{'pass' if case.passed else 'FAIL'}  {one_line(case.name, 100)}{count}")
             failures = dict.fromkeys(f for attempt in case.attempts for f in attempt.failures)
             lines += [f"        {one_line(failure, 500)}" for failure in failures]
         lines += ["", *(f"{label:22}{text}" for label, text in self.score_lines()), ""]
-        lines += [f"{kind}: {one_line(name, 100)}" for kind, name in self.changes()]
+        lines += [str(self.baseline)] if self.baseline else []
         return "\n".join([*lines, self.verdict()])
 
 
@@ -147,6 +199,7 @@ def scores_of(cases: list[CaseReport]) -> dict[str, float | None]:
         "completion_rate": _mean(a.completed for a in runs),
         "tool_call_accuracy": _mean(a.calls_right for a in runs),
         "answer_acceptability": _mean(a.acceptable for a in runs),
+        "state_accuracy": _mean(a.state_right for a in attempts),
         "recall_at_k": _mean(a.recall for a in attempts),
         "mrr": _mean(a.reciprocal_rank for a in attempts),
         "steps": _mean(a.steps for a in runs),
@@ -162,21 +215,55 @@ def _mean(values: Iterable[float | None]) -> float | None:
 
 
 def wilson(passes: int, count: int, z: float = 1.96) -> tuple[float, float]:
-    """Over cases and not attempts, because the attempts at one case are not independent."""
+    """Give the interval over cases, since the attempts at one case are not independent."""
     spread = z * math.sqrt(passes * (count - passes) / count + z * z / 4)
     middle, scale = passes + z * z / 2, count + z * z
     return max((middle - spread) / scale, 0), min((middle + spread) / scale, 1)
 
 
-def compare(cases: list[CaseReport], baseline: Report) -> Comparison:
-    before, now = ({c.name: c.marks() for c in each} for each in (baseline.cases, cases))
-    pairs = {
-        name: list(zip(now[name], before[name], strict=False)) for name in now if name in before
-    }
-    worse = [name for name, marks in pairs.items() if any(new < old for new, old in marks)]
-    better = [name for name in pairs if now[name] != before[name] and name not in worse]
-    new, gone = [n for n in now if n not in before], [n for n in before if n not in now]
-    return Comparison(baseline.scores, worse, better, new, gone)
+def compare(baseline: Report | File, other: Report | File) -> Comparison:
+    """Compare two reports on the same cases, as of two prompts or two models."""
+    baseline = baseline if isinstance(baseline, Report) else read_report(baseline)
+    other = other if isinstance(other, Report) else read_report(other)
+    if {case.name for case in baseline.cases}.isdisjoint(case.name for case in other.cases):
+        raise SetupError("The two reports have no case in common: evaluate the same cases.")
+    return compare_cases(other.cases, other.model, baseline)
+
+
+def compare_cases(cases: list[CaseReport], model: str, baseline: Report) -> Comparison:
+    before = {case.name: case for case in baseline.cases}
+    now = {case.name: case for case in cases}
+    shared = [name for name in now if name in before]
+    changed = [name for name in shared if now[name].marks() != before[name].marks()]
+    worse, better = list[str](), list[str]()
+    for name in changed:
+        pairs = zip(now[name].marks(), before[name].marks(), strict=True)
+        (worse if any(new < old for new, old in pairs) else better).append(name)
+    cost_before = scores_of([before[name] for name in shared])["cost_cents"]
+    cost_now = scores_of([now[name] for name in shared])["cost_cents"]
+    return Comparison(
+        scores=baseline.scores,
+        worse=worse,
+        better=better,
+        new=[name for name in now if name not in before],
+        gone=[name for name in before if name not in now],
+        shared=len(shared),
+        p_value=sign_test(len(better), len(worse)),
+        passes={name: (before[name].passes, now[name].passes) for name in changed},
+        cost_cents=None if cost_before is None or cost_now is None else (cost_before, cost_now),
+        models=(baseline.model, model),
+        simulated=sum(now[name].simulated for name in shared),
+    )
+
+
+def sign_test(better: int, worse: int) -> float:
+    """Give the exact chance of a split this uneven, if each change were the toss of a coin."""
+    changed = better + worse
+    ways = tail = 1
+    for count in range(min(better, worse)):
+        ways = ways * (changed - count) // (count + 1)
+        tail += ways
+    return min(2 * tail / (1 << changed), 1.0)
 
 
 def missed_thresholds(

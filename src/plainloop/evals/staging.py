@@ -1,121 +1,180 @@
-"""Running one case: the model is real, and nothing that it asks for changes the world."""
+"""The world of an evaluation: the model is real, and a script answers for tools and people."""
 
 import copy
-import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any
 
+import msgspec
 from msgspec import UNSET
 
 from plainloop.agent import Agent
 from plainloop.errors import ToolError
-from plainloop.evals import matching
-from plainloop.evals.cases import Case, ListedCall
-from plainloop.evals.isolation import as_returned, forgetful_memory, isolated
-from plainloop.evals.purse import Paying, SharedBudget
-from plainloop.evals.recall import scratch_memory
-from plainloop.events import CallFinished, CallStarted, Event
+from plainloop.evals.cases import ListedCall
+from plainloop.evals.isolation import as_returned
+from plainloop.evals.recall import like_memory
+from plainloop.evals.script import Script
+from plainloop.evals.shared_budget import PaidRehearsal, SharedBudget
+from plainloop.events import Asked, CallStarted, Decided, Event
 from plainloop.execute import finish
 from plainloop.extensions.subagents import Delegate
 from plainloop.journal import open_journal
-from plainloop.messages import Call
-from plainloop.run import Run, ValidatedCall
+from plainloop.mailbox import TIME_IS_UP
+from plainloop.memory import Memory
+from plainloop.messages import Reply, Request
+from plainloop.protocols import Journal, OnText
+from plainloop.run import AnEvent, Run, RunConfig, ValidatedCall
 from plainloop.runs.config import Host
-from plainloop.runs.resume import continue_run, occasion_of
-from plainloop.runs.start import RunOptions, start_run
+from plainloop.runs.resume import Occasion, continue_run
+from plainloop.runs.service import send_message
 from plainloop.state import CallState, State
-from plainloop.tools.context import Context
+from plainloop.tools.context import Context, Wait
 from plainloop.tools.render import render
-from plainloop.tools.tool import Tool
 
 RECORDED = "Accepted. The call was recorded, and has nothing to return."
+DECIDER = "evaluation"
+MAX_PAUSES = 1000  # in one turn
+
+Leaves = Callable[[State, CallState], bool]  # whether a waiting call is left as it is
 
 
-class Stage(Paying):
-    def __init__(self, case: Case, purse: SharedBudget, tools: dict[str, Tool]) -> None:
-        super().__init__(purse)
-        self.case, self.tools = case, tools
-        self.events: list[Event] = []
-        # A call is answered by the listing that says most about it, and by each listing in turn.
-        self._endings = sorted(
-            (c for c in case.calls if c.endings), key=lambda c: -len(c.arguments)
-        )
-        self._used: set[int] = set()
+class Stage(PaidRehearsal):
+    """Holds the runs of one conversation, in a journal of their own.
 
-    async def play(self, agent: Agent, deps: Any) -> State:
-        case, journal = self.case, open_journal(":memory:")
-        staged = isolated(agent, wrap_member=self._member, journal=journal)
-        staged.on_event = self.events.append
-        host = Host(self)
-        options = RunOptions(history=case.history, user=case.user, deps=deps)
-        state = await start_run(staged, case.goal, host, options)
-        while state.waits() and (decisions := self._decide(state)):
-            occasion = occasion_of(state.id, {"by": "evaluation", "deps": deps, **decisions})  # type: ignore[typeddict-item]
-            state = await continue_run(staged, state.id, host, occasion)
+    Args:
+        facts: All that a memory holds.
+        writes: The write tools that really run, and only against these `deps`.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        shared_budget: SharedBudget,
+        script: Script,
+        *,
+        deps: Any = None,
+        facts: Sequence[str] = (),
+        writes: Collection[str] = (),
+        journal: Journal | None = None,
+    ) -> None:
+        super().__init__(shared_budget)
+        store = journal or open_journal(":memory:")
+        agent = agent.replace(store=store, on_event=None, notify=None)
+        self.agent = agent if deps is None else agent.replace(deps=lambda _: deps)
+        self.host = Host(self)
+        self.script = script
+        self.events: list[Event] = []  # of all runs, in order
+        self._deps = deps
+        self._facts = facts
+        self._writes = writes
+        self._filled: set[int] = set()  # the memories that have been given the facts
+        self._replies = 0  # under the present script
+
+    def use(self, script: Script) -> None:
+        self.script = script
+        self._replies = 0
+
+    # The effects.
+
+    def adapt(self, config: RunConfig) -> RunConfig:
+        return super().adapt(config)._replace(watchers=(self.events.append,))
+
+    def new_memory(self, real: object) -> Memory:
+        return like_memory(real)
+
+    async def observe(
+        self, run: Run, kind: type[AnEvent], look: Callable[[], Awaitable[AnEvent]]
+    ) -> AnEvent:
+        for key, memory in list(self.scratch_memories.items()):
+            if self._facts and key not in self._filled:
+                self._filled.add(key)
+                await memory.aremember(self._facts, user=run.context.user)
+        return await look()
+
+    async def complete(self, run: Run, request: Request, on_text: OnText | None) -> Reply:
+        reply = await super().complete(run, request, on_text)
+        self._replies += 1
+        for message in self.script.checks.sends:
+            if message.step == self._replies:
+                await send_message(self.agent, run.top.state.id, message.text, None)
+        return reply
+
+    async def invoke(self, run: Run, call: ValidatedCall, context: Callable[[], Context]) -> Any:
+        listed = self.script.listing_for(run.state, call.state) or ListedCall(call.tool.name)
+        if listed.result is not UNSET:
+            return as_returned(call.tool, copy.deepcopy(listed.result))
+        if listed.error:
+            raise ToolError(listed.error)
+        if self._really_runs(run, call):
+            return await super().invoke(run, call, context)
+        if listed.delivered is not UNSET or listed.waits_for == "event":
+            return Wait(f"{run.state.id}/{call.call.id}")
+        return call.result(RECORDED)
+
+    async def manage(
+        self, run: Run, call: ValidatedCall, do: Callable[[], Awaitable[None]]
+    ) -> None:
+        """Let a sub-agent really run, unless the script gives its result."""
+        is_new_task = isinstance(call.tool, Delegate) and not call.state.child
+        listed = self.script.listing_for(run.state, call.state) if is_new_task else None
+        if not listed or (listed.result is UNSET and not listed.error):
+            await do()
+            return
+        text, is_json, _ = render(listed.error or listed.result)
+        run.record(CallStarted(call.call.id, call.tool.name, "managed"))
+        result = call.result(text, "failed" if listed.error else "ok", is_json=is_json)
+        await finish(run, result.replace(untrusted=call.tool.untrusted))
+
+    def _really_runs(self, run: Run, call: ValidatedCall) -> bool:
+        if call.tool.name in self._writes:  # a sub-agent may have deps of its own, and real ones
+            return run.context.deps is self._deps
+        return call.tool.read_only and not call.state.asked
+
+    # People, deliveries and the clock.
+
+    async def settle(self, state: State, leaves: Callable[[State], Leaves] | None = None) -> State:
+        """Decide what a run waits for as the script says, until it ends or has to stay waiting."""
+        for _ in range(MAX_PAUSES):
+            decided, has_news = [], False
+            is_left = leaves(state) if leaves else None
+            for prefix, holder, call in state.walk(open_only=True):
+                if not (item := call.waiting) or (is_left and is_left(holder, call)):
+                    continue
+                listed = self.script.listing_for(holder, call) or ListedCall(call.call.name)
+                if item.kind in ("event", "timer"):
+                    has_news |= await self._end_wait(item, listed)
+                elif decision := self._decide(item, listed):
+                    decided.append(decision.replace(id=prefix + item.id, by=DECIDER))
+            if not (decided or has_news):
+                break
+            state = await self.resume(state.id, *decided)
+            if state.ended and state.ended.outcome != "pending":
+                break
         return state
 
-    def unmade(self, state: State) -> list[ListedCall]:
-        made = [p.call for *_, p in state.walk() if matching.was_made(p)]
-        return matching.unmade(self.case.calls, [(c, self.tools.get(c.name)) for c in made])
+    async def resume(self, run_id: str, *decided: Decided) -> State:
+        occasion = Occasion(decided, deps=self._deps, only_for_news=True)
+        return await continue_run(self.agent, run_id, self.host, occasion)
 
-    def _decide(self, state: State) -> dict[str, Any] | None:
-        """Approving is safe here, since a call that needed approval never really runs."""
-        if self.case.outcome == "pending" and not self.unmade(state):
+    def _decide(self, item: Asked, listed: ListedCall) -> Decided | None:
+        if item.kind == "question":
+            answer = self.script.next_answer()
+            return None if answer is None else Decided("", "settled", text=answer, is_json=False)
+        if item.kind == "in_doubt":  # a write that really ran is never run again
+            return Decided("", "denied")
+        if listed.waits_for == item.approver:
             return None
-        approve, deny = [], {}
-        for prefix, _, progress in state.walk(open_only=True):
-            if (asked := progress.waiting) and asked.kind in ("approval", "in_doubt"):
-                listed = self._listing(progress.call, use=False)
-                if listed and listed.denied is not None:
-                    deny[prefix + asked.id] = listed.denied
-                    self._listing(progress.call)
-                else:
-                    approve.append(prefix + asked.id)
-        return {"approve": approve, "deny": deny} if approve or deny else None
+        if listed.denied is not None and listed.denied_by in (None, item.approver):
+            return Decided("", "denied", text=listed.denied)
+        return Decided("", "approved", arguments=listed.corrected)
 
-    def _listing(self, call: Call, *, use: bool = True) -> ListedCall | None:
-        tool = self.tools.get(call.name)
-        numbers = range(len(self._endings))
-        unused = (n for n in numbers if n not in self._used)
-        for number in itertools.chain(unused, sorted(self._used, reverse=True)):
-            if matching.matches(self._endings[number], call, tool):
-                if use:
-                    self._used.add(number)
-                return self._endings[number]
-        return None
-
-    async def invoke(self, run: Run, job: ValidatedCall, context: Callable[[], Context]) -> Any:
-        listed = self._listing(job.call)
-        if listed and listed.result is not UNSET:
-            return as_returned(job.tool, copy.deepcopy(listed.result))
-        if listed and listed.error:
-            raise ToolError(listed.error)
-        if job.tool.read_only and not job.state.asked:
-            return await super().invoke(run, job, context)
-        return job.result(RECORDED)
-
-    def _member(self, member: Delegate) -> Tool:
-        """A sub-agent really runs, unless the case gives its result."""
-        really = copy.copy(member).perform
-
-        async def perform(run: Run, progress: CallState, arguments: dict[str, Any]) -> None:
-            listed = None if progress.child else self._listing(progress.call)
-            if not listed or listed.denied is not None:
-                return await really(run, progress, arguments)
-            text, is_json, _ = render(listed.error or listed.result)
-            run.record(CallStarted(progress.call.id, member.name, "managed"))
-            result = CallFinished(
-                progress.call.id, member.name, text, "failed" if listed.error else "ok"
-            )
-            return await finish(run, result.replace(is_json=is_json, untrusted=member.untrusted))
-
-        vars(member)["perform"] = perform
-        return member
-
-    def memory(self, run: Run, memory: Any) -> Any:
-        async def recall() -> Iterable[object]:
-            assert run.state.goal
-            async with scratch_memory(memory, self.case.facts) as scratch:
-                return await scratch.arelevant(run.state.goal.text)
-
-        return forgetful_memory(recall)
+    async def _end_wait(self, item: Asked, listed: ListedCall) -> bool:
+        """Deliver the listed value, or else let the wait's time pass, if it has one."""
+        value = listed.result if listed.delivered is UNSET else listed.delivered
+        if value is not UNSET:
+            body = msgspec.json.encode(value).decode()
+        elif listed.waits_for != "event" and (item.due is not None or listed.error):
+            body = TIME_IS_UP
+        else:
+            return False
+        await self.agent.journal.deliver(item.key, body)
+        return True

@@ -67,7 +67,7 @@ def _opening(tool: Tool) -> str:
 
 
 def lacking(tool: Tool) -> list[str]:
-    """Which of the three things its description does not say."""
+    """List which of the three things its description does not say."""
     clauses = re.split(r"[.;!?,]\s|[。；！？，]|\n\n", tool.description)
     says = {
         "what it does": measure(tool.description).tokens >= 4,
@@ -82,7 +82,7 @@ def lacking(tool: Tool) -> list[str]:
 
 
 def parameters(tool: Tool) -> dict[str, Json]:
-    """Each one's schema, with what it refers to and its alternatives folded in."""
+    """Give each parameter's schema, with what it refers to and its alternatives folded in."""
     definitions = tool.schema.get("$defs", {})
 
     def folded(schema: Any) -> Json:
@@ -129,7 +129,7 @@ def looks_like_a_write(tool: Tool) -> bool:
 
 
 def only_keeps_a_note(tool: Tool) -> bool:
-    """Such as a memo or a preference, for which an approval would be a nuisance."""
+    """Tell whether it keeps a memo or a preference, where an approval would be a nuisance."""
     name, opening = _spaced(tool.name), _opening(tool)
     risky = _WRITES.search(_KEEPS.sub("", f"{name} {opening}"))
     return bool(_KEEPS.search(name) and _NOTES.search(f"{name} {opening}") and not risky)

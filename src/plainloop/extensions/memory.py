@@ -102,7 +102,11 @@ class Remembering(Extension[frozenset[type[Event]]]):
             or state.conversation.messages[-1].source != "goal"
         ):
             return
-        await run.commit()
+        await run.observe(Recalled, lambda: self._recall(run))
+
+    async def _recall(self, run: Run) -> Recalled:
+        state = run.state
+        assert state.goal
         try:
             facts = await self._relevant(run, state.goal.text)
         except Exception as error:
@@ -111,9 +115,7 @@ class Remembering(Extension[frozenset[type[Event]]]):
         # In a thread, a fact that an earlier run was told is still in the prompt.
         told = [m.text for m in state.conversation.messages if m.source == "memory"]
         lines = {line for text in told for line in text.splitlines()}
-        run.record(
-            Recalled(tuple(f for f in facts if f"- {' '.join(f.text.split())}" not in lines))
-        )
+        return Recalled(tuple(f for f in facts if f"- {' '.join(f.text.split())}" not in lines))
 
     async def after(self, run: Run) -> None:
         state = run.state

@@ -10,11 +10,10 @@ from msgspec import Meta, Struct
 from starlette.responses import Response
 
 from plainloop.errors import Reason, SetupError
-from plainloop.evals.cases import case_from
+from plainloop.evals.saving import case_of_thread
 from plainloop.events import Approver, ItemKind, Outcome
 from plainloop.messages import Json, Usage
 from plainloop.protocols import Pending, RunRecord
-from plainloop.runs.load import load_state
 from plainloop.runs.result import Action
 from plainloop.runs.service import MAX_MESSAGE_CHARACTERS
 from plainloop.service import START, Cursor, RunHandle
@@ -238,10 +237,10 @@ async def cancel(context: RequestContext, body: Cancel) -> Json:
 
 
 async def case(context: RequestContext) -> Response:
-    """Give the run as a file of one case, for `plainloop eval`."""
-    state = await load_state(context.agent.journal, context.run.id)
-    headers = {"Content-Disposition": f'attachment; filename="case-{state.id}.jsonl"'}
-    return Response(msgspec.json.encode(case_from(state)) + b"\n", 200, headers, "application/json")
+    """Give the run, with its whole thread, as a file of one case for `plainloop eval`."""
+    saved = await case_of_thread(context.agent.journal, context.run.id)
+    headers = {"Content-Disposition": f'attachment; filename="case-{context.run.id}.jsonl"'}
+    return Response(msgspec.json.encode(saved) + b"\n", 200, headers, "application/json")
 
 
 async def forget(context: RequestContext) -> Json:
