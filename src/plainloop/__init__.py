@@ -29,6 +29,7 @@ from plainloop.tools.context import Approval, Context, Wait
 from plainloop.tools.tool import Tool, tool
 
 if TYPE_CHECKING:
+    from plainloop.extensions.code_mode import CodeMode
     from plainloop.extensions.flows.graph import Node
     from plainloop.extensions.skills import Skills
     from plainloop.extensions.tool_search import ToolSearch
@@ -43,6 +44,7 @@ _LAZY = {
     "Node": "extensions.flows.graph",
     "Fact": "memory",
     "Memory": "memory",
+    "CodeMode": "extensions.code_mode",
     "Skills": "extensions.skills",
     "ToolSearch": "extensions.tool_search",
 }
@@ -62,6 +64,7 @@ __all__ = [
     "Call",
     "CallFinished",
     "ChatModel",
+    "CodeMode",
     "Context",
     "Event",
     "Extension",

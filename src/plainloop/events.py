@@ -211,6 +211,8 @@ class Chosen(Event, frozen=True, kw_only=True):
 
     calls: tuple[Call, ...] = ()
     answer: str | None = None
+    scripted: bool = False  # a model wrote what chose them, so they count as that model's calls
+    refusals: dict[str, str] = {}  # as in Replied
 
 
 # Calls pass the gate, and run.

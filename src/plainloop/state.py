@@ -75,6 +75,7 @@ class CallState(msgspec.Struct, eq=False):
 
     call: Call
     by_model: bool = True
+    in_prompt: bool = True  # False for a graph's call, and for one that a model's script made
     refusal: str | None = None  # a guard's
     overtaken: bool = False  # a message arrived after it was chosen, and nobody has approved since
 
@@ -98,6 +99,10 @@ class CallState(msgspec.Struct, eq=False):
         if self.decided or not self.asked:
             return None
         return self.asked if not self.finished or self.asked.kind == "in_doubt" else None
+
+    @property
+    def is_scripted(self) -> bool:
+        return self.by_model and not self.in_prompt
 
     @property
     def in_doubt(self) -> bool:
@@ -312,7 +317,7 @@ class State:
         self.setbacks.prompt_refused = event.finish == "refused"
         self.conversation.add_reply(event)
         if event.calls:
-            self._open([CallState(call, True, event.refusals.get(call.id)) for call in event.calls])
+            self._open([CallState(c, refusal=event.refusals.get(c.id)) for c in event.calls])
             self.setbacks.rejections = 0
             self.answer = ""  # the start of one that was cut off is void now
             return
@@ -324,7 +329,11 @@ class State:
             self.setbacks.cut_off_thinking += 1
 
     def _chosen(self, event: events.Chosen) -> None:
-        self._open([CallState(call, by_model=False) for call in event.calls])
+        calls = [
+            CallState(call, event.scripted, in_prompt=False, refusal=event.refusals.get(call.id))
+            for call in event.calls
+        ]
+        self._open(calls)
         if event.answer is not None:
             self.answer = event.answer
             self.reply = events.Replied(event.answer)
@@ -404,7 +413,7 @@ class State:
 
     def _turn_finished(self) -> None:
         # In the order of the calls, whichever finished first. Only a model is shown results.
-        shown = [call.as_message() for call in self.turn_calls if call.by_model]
+        shown = [call.as_message() for call in self.turn_calls if call.in_prompt]
         self.conversation.add_results(shown)
         if shown:
             self.loops.turn_finished()
@@ -510,7 +519,7 @@ class State:
         """Leave the thread a conversation in which each call has a result, and keep a copy."""
         shared, self.conversation = self.conversation, self.conversation.copy()
         self.detached = event
-        results = [call.as_message(detached=True) for call in self.turn_calls if call.by_model]
+        results = [call.as_message(detached=True) for call in self.turn_calls if call.in_prompt]
         for result in results:
             shared.results.setdefault(result.call_id, result.text)
         if self.is_in_turn:

@@ -22,6 +22,7 @@ from plainloop._util.text import format_call, one_line, short_hash
 from plainloop.events import CallFinished, Cause, Ended
 from plainloop.protocols import CallRecord, Journal
 from plainloop.run import Run, ValidatedCall
+from plainloop.state import State
 from plainloop.tools.identity import effect_of, signature_of
 
 MAX_LISTED = 5
@@ -88,11 +89,12 @@ def _unfinished_in_history(run: Run, call: ValidatedCall) -> list[CallRecord]:
     unknown = {message.call_id for message in history if message.role == "tool" and not message.ok}
     calls = [each for message in history for each in message.calls if each.id in unknown]
     found = []
-    for each in map(run.toolset.resolve, calls):
-        if each.name != call.tool.name:
+    for each in map(run.top.toolset.resolve, calls):
+        is_same_tool = each.name == call.tool.name
+        if not (is_same_tool or run.top.toolset.may_call(each.name, call.tool.name)):
             continue
         try:
-            signature = signature_of(call.tool, each.arguments)
+            signature = signature_of(call.tool, each.arguments) if is_same_tool else ""
         except ValueError:  # it cannot have run
             continue
         text = one_line(format_call(each.name, each.arguments), 200)
@@ -148,7 +150,7 @@ async def _repeat_of_a_success(
 ) -> CallFinished | Hold | None:
     if not call.state.by_model:  # a graph's own cycle is meant, and no model is there to be told
         return None if write.run_id == run.state.id else Hold(write.attempt, MAY_HAVE_HAPPENED)
-    if _was_told(run, write):
+    if _was_told(run.above[0].state if call.state.is_scripted else run.state, write):
         return Hold(write.attempt, Cause("insists"))
     text = ALREADY_DONE
     if since := await run.config.journal.writes_since(write.conversation, write.at):
@@ -158,13 +160,13 @@ async def _repeat_of_a_success(
     return call.result(text, "already_done", repeats=write.attempt)
 
 
-def _was_told(run: Run, write: CallRecord) -> bool:
+def _was_told(state: State, write: CallRecord) -> bool:
     """Tell whether the model had heard, before its latest reply, that the write was done."""
-    latest = {each.call.id for each in run.state.turn_calls}
-    return any(
-        each.finished and each.finished.repeats == write.attempt and each.call.id not in latest
-        for each in run.state.calls.values()
-    )
+    latest = {each.call.id for each in state.turn_calls}
+    earlier = [each for each in state.calls.values() if each.call.id not in latest]
+    inner = [call for each in earlier if each.child for call in each.child.calls.values()]
+    earlier += [call for call in inner if call.is_scripted]
+    return any(each.finished and each.finished.repeats == write.attempt for each in earlier)
 
 
 def _is_allowed(call: ValidatedCall, attempt: str, at: float = math.inf) -> bool:

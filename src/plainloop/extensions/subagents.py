@@ -55,6 +55,9 @@ class Delegate(AgentTool):
         """Return all that the sub-agent is told: its goal, and the messages before it."""
         return Goal(arguments["task"]), ()
 
+    async def guarded(self, goal: Goal, config: RunConfig) -> Goal:
+        return await apply_guards(config.guards, goal, config.context)
+
     async def aclose(self) -> None:
         await self.agent.aclose()
 
@@ -67,6 +70,12 @@ class Delegate(AgentTool):
         config = await self._config(run, call)
         run.record(CallStarted(call.call.id, self.name, "managed", child=config.context.run_id))
         await run.commit()
+        await self.work(run, call, config, arguments)
+
+    async def work(
+        self, run: Run, call: CallState, config: RunConfig, arguments: dict[str, Any]
+    ) -> None:
+        """Start the child run or go on with it, until it ends or waits."""
         if call.child:
             child, stop = await self._go_on(run, call, config)
         else:
@@ -76,7 +85,7 @@ class Delegate(AgentTool):
         if stop and (stop.run_id not in (None, child.state.id) or stop.reason in self.passes_on):
             raise stop
         if not child.state.waits() or child.state.closed:
-            await finish(run, self._result(call, child))
+            await finish(run, self.result(call, child))
 
     async def _config(self, run: Run, call: CallState) -> RunConfig:
         child_id = hashlib.sha256(f"{run.state.id} {call.call.id}".encode()).hexdigest()[:16]
@@ -107,7 +116,7 @@ class Delegate(AgentTool):
         child = Run(State(started.replace(at=above.at), Conversation()), config)
         stop = None
         try:
-            begin(child, started, await apply_guards(config.guards, goal, config.context))
+            begin(child, started, await self.guarded(goal, config))
         except Stop as stopped:
             begin(child, started, None)
             stop = stopped
@@ -132,7 +141,7 @@ class Delegate(AgentTool):
             await child.commit()
             return child, await run_to_end(child)
 
-    def _result(self, call: CallState, child: Run) -> CallFinished:
+    def result(self, call: CallState, child: Run) -> CallFinished:
         """Make the call's result. Distrust comes back with it."""
         state = child.state
         untrusted = self.untrusted or state.conversation.untrusted

@@ -178,7 +178,7 @@ def closed_messages(state: State) -> list[Message]:
     conversation = state.conversation
     if not state.is_in_turn:
         return conversation.messages
-    results = [call.as_message() for call in state.turn_calls if call.by_model]
+    results = [call.as_message() for call in state.turn_calls if call.in_prompt]
     return [*conversation.messages, *results, *conversation.held_back]
 
 

@@ -67,6 +67,11 @@ class Toolset:
                 return parsed(Call(meant, id=call.id, unparsed=arguments)).replace(via=name)
         return call  # the gate refuses it
 
+    def may_call(self, caller: str, name: str) -> bool:
+        """Tell whether a call of one tool, such as a script, can have made calls of another."""
+        reached = self.tools[caller].reaches if caller in self.tools else ()
+        return any(each.name == name or self.may_call(each.name, name) for each in reached)
+
     def _add(self, tool: Tool) -> None:
         known = self.tools.setdefault(tool.name, tool)
         if known is not tool and not _are_alike(known, tool):
