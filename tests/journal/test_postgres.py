@@ -87,13 +87,13 @@ def test_processes_that_start_together_create_the_schema_once(postgres_server, p
         process.stdin.write(b"\n")
         process.stdin.flush()
     assert [(process.communicate(), process.returncode)[1] for process in many] == [0] * 4
-    assert postgres_server.sql("SELECT count(*) FROM plainloop_pgqueuer", postgres_url) == "4"
+    assert postgres_server.sql("SELECT count(*) FROM pgqueuer", postgres_url) == "4"
 
 
 def test_a_run_is_not_recorded_without_its_job(postgres_server, postgres_url):
     with Agent(store=postgres_url) as agent:
         first = agent.submit("One")
-        postgres_server.sql("ALTER TABLE plainloop_pgqueuer ADD CHECK (id < 2)", postgres_url)
+        postgres_server.sql("ALTER TABLE pgqueuer ADD CHECK (id < 2)", postgres_url)
         with pytest.raises(StoreError):
             agent.submit("Two")
         assert [record.id for record in agent.runs()] == [first]

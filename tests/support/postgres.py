@@ -7,6 +7,9 @@ Import both fixtures into a test module, and ask for `postgres_url`, a fresh dat
 The programs are looked for on PATH. One way to get them:
 
     micromamba create -p ./pg -c conda-forge postgresql pgvector
+    apt-get install pgbouncer
+
+`pooled_url` is the same database, through PgBouncer in transaction mode.
 """
 
 import os
@@ -15,6 +18,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -29,7 +33,7 @@ def free_port():
 
 
 class PostgresServer:
-    def __init__(self, programs):
+    def __init__(self, programs, max_connections=300):
         self.programs, self.port = programs, free_port()
         # PostgreSQL refuses to run as root, and no other user can enter pytest's own folders.
         self.owner = "nobody" if hasattr(os, "geteuid") and os.geteuid() == 0 else None
@@ -42,13 +46,14 @@ class PostgresServer:
         self._run("initdb", "-D", "data", "--no-sync", "--no-locale", "--encoding=UTF8", *access)
         with (self.folder / "data" / "postgresql.conf").open("a", encoding="utf-8") as settings:
             settings.write(f"port = {self.port}\nlisten_addresses = '127.0.0.1'\n")
-            settings.write("unix_socket_directories = ''\nfsync = off\nmax_connections = 300\n")
+            settings.write("unix_socket_directories = ''\nfsync = off\n")
+            settings.write(f"max_connections = {max_connections}\n")
 
     def start(self):
         self._run("pg_ctl", "-D", "data", "-l", "log", "--wait", "start")
 
     def stop(self, mode="fast"):
-        """Mode "immediate" is a crash. Stopping a stopped server does nothing."""
+        """Stop the server, if it runs. Mode "immediate" is a crash."""
         if (self.folder / "data" / "postmaster.pid").exists():
             self._run("pg_ctl", "-D", "data", "-m", mode, "--wait", "stop")
 
@@ -61,7 +66,7 @@ class PostgresServer:
         return f"postgresql://postgres:{PASSWORD}@127.0.0.1:{self.port}/{database}"
 
     def sql(self, statement, url=None):
-        """What psql prints: a row a line, with | between the columns."""
+        """Return what psql prints: a row a line, with | between the columns."""
         return self._run("psql", "-XAtq", "-c", statement, url or self.url()).strip()
 
     def new_database(self):
@@ -79,6 +84,41 @@ class PostgresServer:
         )
         assert done.returncode == 0, f"{program} failed: {done.stdout}{done.stderr}"
         return done.stdout
+
+
+def find_pgbouncer():
+    return shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
+
+
+class Pooler:
+    """PgBouncer in transaction mode. It gives each transaction the session after the last one's."""
+
+    def __init__(self, server, pool_size=20):
+        self.server, self.port = server, free_port()
+        users = server.folder / "users.txt"
+        users.write_text(f'"postgres" "{PASSWORD}"\n', "utf-8")
+        settings = server.folder / f"pgbouncer-{self.port}.ini"
+        settings.write_text(
+            f"[databases]\n* = host=127.0.0.1 port={server.port}\n[pgbouncer]\n"
+            f"listen_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            f"auth_type = scram-sha-256\nauth_file = {users}\npool_mode = transaction\n"
+            f"default_pool_size = {pool_size}\nmax_client_conn = 1000\n"
+            "server_round_robin = 1\nserver_login_retry = 1\n",
+            "utf-8",
+        )
+        with settings.with_suffix(".log").open("wb") as log:
+            command = [find_pgbouncer(), settings]
+            self.process = subprocess.Popen(command, user=server.owner, stderr=log)
+        while b"process up" not in (said := settings.with_suffix(".log").read_bytes()):
+            assert self.process.poll() is None, said
+            time.sleep(0.01)
+
+    def url_for(self, url):
+        return url.replace(f":{self.server.port}/", f":{self.port}/")
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
 
 
 _running = []  # each module that imports the fixture gets its own copy, and they share one server
@@ -108,3 +148,12 @@ def postgres_server():
 @pytest.fixture
 def postgres_url(postgres_server):
     return postgres_server.new_database()
+
+
+@pytest.fixture
+def pooled_url(postgres_server, postgres_url):
+    if not find_pgbouncer():
+        pytest.skip("pgbouncer is not installed: see tests/support/postgres.py")
+    pooler = Pooler(postgres_server, pool_size=4)
+    yield pooler.url_for(postgres_url)
+    pooler.close()

@@ -8,19 +8,21 @@ import time
 from pathlib import Path
 
 import pytest
-from postgres import postgres_server, postgres_url  # noqa: F401
+from postgres import pooled_url, postgres_server, postgres_url  # noqa: F401
 from provider import call
 
 from plainloop import Agent
+from plainloop._util.aio import block_on
 from plainloop.cli import main
 from plainloop.events import Queued, Resumed
+from plainloop.runs.service import store_delivery
 
 # ruff: noqa: F811
 
 APP = '''
 import os, time
 from pathlib import Path
-from plainloop import Agent, Model, tool
+from plainloop import Agent, Model, Wait, tool
 
 def write(name: str) -> str:
     """Note the call, and wait while a file of that name exists."""
@@ -36,10 +38,24 @@ def die(name: str) -> None:
     time.sleep(0.3)
     os._exit(1)
 
+@tool(read_only=True)
+def fork(name: str) -> None:
+    """Leave a child process behind, for as long as a file of that name exists."""
+    if not os.fork():
+        write(name)
+        os._exit(0)
+
+@tool(read_only=True)
+def wait(name: str) -> Wait:
+    """Wait for a delivery."""
+    return Wait(name)
+
 def deps(user):
     assert user != "nobody", "no such user"
+    if user == "killer":
+        os._exit(1)
 
-tools = [write, die, tool(write, name="ask", requires_approval=True)]
+tools = [write, die, fork, wait, tool(write, name="ask", requires_approval=True)]
 tools.append(tool(write, name="read", read_only=True))
 model = Model("test", base_url=os.environ["MODEL_URL"], price=(1, 4))
 agent = Agent(model, tools=tools, deps=deps)
@@ -47,7 +63,10 @@ second = Agent(model, name="second")
 '''
 
 posix = pytest.mark.skipif(os.name != "posix", reason="it sends POSIX signals")
+on_sqlite = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 on_postgres = pytest.mark.parametrize("store", ["postgres"], indirect=True)
+on_pooler = pytest.mark.parametrize("store", ["pooler"], indirect=True)
+on_every_store = pytest.mark.parametrize("store", ["sqlite", "postgres", "pooler"], indirect=True)
 
 
 def obey(request):
@@ -74,8 +93,8 @@ class Fleet:
     def __init__(self, store):
         self.store, self.agent, self.workers = store, Agent(store=store), []
 
-    def start(self, *options):
-        command = [sys.executable, "-m", "plainloop", "worker", "app.py", "--store", self.store]
+    def start(self, *options, app="app.py"):
+        command = [sys.executable, "-m", "plainloop", "worker", app, "--store", self.store]
         log = Path(f"worker{len(self.workers)}.log")
         with log.open("wb") as output:
             self.workers.append(subprocess.Popen([*command, *options], stderr=output))
@@ -95,7 +114,9 @@ class Fleet:
 
 @pytest.fixture(params=["sqlite", "postgres"])
 def store(request):
-    return "store.db" if request.param == "sqlite" else request.getfixturevalue("postgres_url")
+    if request.param == "sqlite":
+        return "store.db"
+    return request.getfixturevalue("pooled_url" if request.param == "pooler" else "postgres_url")
 
 
 @pytest.fixture
@@ -112,6 +133,7 @@ def fleet(store, provider, monkeypatch):
         assert "Traceback" not in log.read_text("utf-8"), log.read_text("utf-8")
 
 
+@on_every_store
 def test_a_worker_does_the_runs_of_the_agents_that_it_knows(fleet):
     agent = fleet.agent
     stranger = agent.replace(name="stranger").submit("Hello")
@@ -182,7 +204,7 @@ def test_sigterm_lets_a_write_finish_and_hands_the_run_over(fleet):
 
 
 @posix
-@on_postgres
+@on_pooler
 def test_a_frozen_worker_records_nothing_and_starts_nothing_when_it_wakes(fleet):
     frozen = fleet.start()
     writing, reading = fleet.stuck("write a write c"), fleet.stuck("read b write d")
@@ -221,12 +243,66 @@ def test_a_restart_of_the_server_loses_nothing(fleet, postgres_server):
 @on_postgres
 def test_a_run_that_has_lost_its_job_gets_another(fleet, postgres_server):
     run_id = fleet.agent.submit("Hello")
-    postgres_server.sql("DELETE FROM plainloop_pgqueuer", fleet.store)
+    postgres_server.sql("DELETE FROM pgqueuer", fleet.store)
     fleet.start()
     assert fleet.result(run_id).answer == "Done."
 
 
-@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+@posix
+@pytest.mark.parametrize("store", ["sqlite", "pooler"], indirect=True)
+def test_a_tools_child_process_does_not_keep_a_dead_workers_run_held(fleet):
+    doomed = fleet.start()
+    Path("b").touch()
+    try:
+        run_id = fleet.stuck("fork child read b")
+        until(lambda: "b" in writes())
+        doomed.kill()
+        Path("b").unlink()
+        fleet.start()
+        assert fleet.result(run_id).answer == "Done."
+    finally:
+        Path("child").unlink()
+
+
+def test_a_run_that_a_worker_woke_is_taken_over_though_it_was_never_submitted(fleet):
+    script = "import sys, app; app.agent.replace(store=sys.argv[1]).run('wait job read b')"
+    subprocess.run([sys.executable, "-c", script, fleet.store], check=True)
+    [waiting] = fleet.agent.runs(outcome="pending")
+    Path("b").touch()
+    doomed = fleet.start()
+    block_on(store_delivery(fleet.agent, "job", "ready"))
+    until(lambda: "b" in writes())
+    doomed.kill()
+    Path("b").unlink()
+    fleet.start()
+    assert fleet.result(waiting.id).answer == "Done."
+
+
+def test_a_worker_leaves_the_runs_of_another_app_that_kept_the_default_name(fleet):
+    Path("other.py").write_text(APP, "utf-8")
+    script = "import sys, {0}; print({0}.agent.replace(store=sys.argv[1]).submit('Hello'))"
+    theirs, ours = (
+        subprocess.check_output([sys.executable, "-c", script.format(app), fleet.store], text=True)
+        for app in ("other", "app")
+    )
+    by_name = fleet.agent.submit("Hello")
+    fleet.start()
+    assert fleet.result(ours.strip()).answer == fleet.result(by_name).answer == "Done."
+    assert [type(event) for event in fleet.agent.events(theirs.strip())] == [Queued]
+    fleet.start(app="other.py")
+    assert fleet.result(theirs.strip()).answer == "Done."
+
+
+@on_sqlite
+def test_a_run_that_kills_its_workers_inside_deps_escalates(fleet):
+    run_id = fleet.agent.submit("Hello", user="killer")
+    for _ in range(4):
+        assert fleet.start().wait() == 1
+    survivor = fleet.start()
+    assert (fleet.result(run_id).reason, survivor.poll()) == ("crashing", None)
+
+
+@on_sqlite
 def test_a_run_that_keeps_killing_workers_escalates_and_takes_no_other_with_it(fleet):
     Path("a").touch()
     killer, bystander = fleet.agent.submit("die now"), fleet.agent.submit("read a")

@@ -44,7 +44,7 @@ def worker(args: argparse.Namespace) -> int:
     logger = logging.getLogger("plainloop")
     logger.setLevel(logging.INFO)
     if not logger.hasHandlers():
-        logger.addHandler(_Say())
+        logger.addHandler(_TerminalHandler())
     asyncio.run(_work(agents, args.concurrency))
     return 0
 
@@ -53,22 +53,23 @@ async def _work(agents: "list[Agent]", concurrency: int) -> None:
     from plainloop.worker.feeding import work
     from plainloop.worker.worker import Worker
 
-    hand, loop = Worker(agents, concurrency), asyncio.get_running_loop()
+    this_worker = Worker(agents, concurrency)
+    loop = asyncio.get_running_loop()
 
     def leave(number: int, _: object) -> None:
         signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
-        loop.call_soon_threadsafe(hand.leaving.set)
+        loop.call_soon_threadsafe(this_worker.leaving.set)
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, leave)
     try:
-        await work(hand)
+        await work(this_worker)
     finally:
         for agent in agents:
             await agent.aclose()
 
 
-class _Say(logging.Handler):
+class _TerminalHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(redact(self.format(record)))
 

@@ -57,7 +57,7 @@ BY_RUN = ("calls", "replies", "mail", "labels")
 _CALL_FIELDS = (*CallRecord.__struct_fields__, "kind", "approver")
 _CALLS = _quoted(CallRecord.__struct_fields__)
 _REPLIES = _quoted(ReplyRecord.__struct_fields__)
-_MAIL = ", ".join(f'mail."{name}"' for name in Mail.__struct_fields__)
+MAIL = ", ".join(f'mail."{name}"' for name in Mail.__struct_fields__)
 _PUT_CALL = f"""
     INSERT INTO {{p}}calls ({_quoted(_CALL_FIELDS)}) VALUES ({_places(len(_CALL_FIELDS))})
     ON CONFLICT (run_id, call_id) DO UPDATE
@@ -68,7 +68,7 @@ _ADD_REPLY = (
 )
 _ADD_MAIL = "INSERT INTO {p}mail (run_id, kind, body, due, created) VALUES ($1, $2, $3, $4, $5)"
 _UNREAD_MAIL = (
-    f"SELECT {_MAIL} FROM {{p}}mail AS mail WHERE run_id = $1 AND NOT taken ORDER BY number"
+    f"SELECT {MAIL} FROM {{p}}mail AS mail WHERE run_id = $1 AND NOT taken ORDER BY number"
 )
 _TAKE_MAIL = "UPDATE {p}mail SET taken = TRUE, body = '', due = NULL WHERE number = $1"
 
@@ -326,7 +326,7 @@ class SQLJournal(abc.ABC):
 
     async def due(self, agent: str, origin: str, limit: int) -> list[Mail]:
         sql = f"""
-            SELECT {_MAIL} FROM {{p}}mail AS mail
+            SELECT {MAIL} FROM {{p}}mail AS mail
             {self.ordered_join} {{p}}runs AS run ON run.id = mail.run_id
             WHERE mail.due <= $1 AND agent = $2 AND origin IN ('', $3) ORDER BY mail.due LIMIT $4
         """
@@ -340,7 +340,7 @@ class SQLJournal(abc.ABC):
         await self._execute("DELETE FROM {p}mail WHERE number = $1", mail.number)
 
     async def _mail(self, condition: str, *values: object) -> list[Mail]:
-        sql = f"SELECT {_MAIL} FROM {{p}}mail AS mail WHERE {condition}"
+        sql = f"SELECT {MAIL} FROM {{p}}mail AS mail WHERE {condition}"
         return [Mail(*row) for row in await self._query(sql, *values)]
 
     async def _drop_unclaimed(self) -> None:

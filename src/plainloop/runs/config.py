@@ -37,6 +37,7 @@ class Host(NamedTuple):
     effects: Effects = Effects()
     stream: Stream | None = None
     served: bool = False  # as in Started
+    is_worker: bool = False  # a run that it takes up belongs to the workers from then on
 
 
 @dataclass(eq=False, kw_only=True, repr=False)

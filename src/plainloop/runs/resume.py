@@ -171,6 +171,9 @@ async def _go_on(
 
     if occasion.unasked:  # first, so that a death inside the app's own set-up counts as a crash
         decisions.reopen(run, budget)
+        if host.is_worker and not state.submitted:  # so that another takes over if this one dies
+            run.record(Queued())
+            decisions.reopen(run, budget)
         await run.commit()
     if not only_records:
         config = await _config(agent, state, host, occasion, budget)

@@ -2,12 +2,10 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from plainloop.errors import UnknownRun
 from plainloop.protocols import Journal, RunRecord
@@ -15,9 +13,28 @@ from plainloop.runs.config import Definition, check_models
 from plainloop.runs.load import load_state
 from plainloop.worker.worker import Worker
 
-POLL_SECONDS = 0.05
+if TYPE_CHECKING:
+    from plainloop.journal.postgres.journal import Holder
+
+POLL_SECONDS = 0.04
 
 log = logging.getLogger("plainloop.worker")
+
+
+@runtime_checkable
+class HasQueue(Protocol):
+    """A journal on a server that keeps a queue of jobs."""
+
+    @property
+    def server(self) -> "Holder": ...
+
+
+class Feeder(Protocol):
+    async def prepare(self) -> None:
+        """Check the store, or raise StoreError."""
+
+    async def feed(self) -> None:
+        """Give the worker runs until it leaves."""
 
 
 async def work(worker: Worker) -> None:
@@ -31,28 +48,29 @@ async def work(worker: Worker) -> None:
     left = asyncio.create_task(worker.leave())
     try:
         await asyncio.gather(
-            *(feed() for feed in feeders), *map(worker.watch_due_mail, worker.agents)
+            *(feeder.feed() for feeder in feeders), *map(worker.watch_due_mail, worker.agents)
         )
     finally:
         worker.leaving.set()
         await left
 
 
-async def _feeders(worker: Worker) -> list[Callable[[], Awaitable[None]]]:
-    stores: dict[Any, list[Definition]] = {}
+async def _feeders(worker: Worker) -> list[Feeder]:
+    polled: dict[Journal, list[Definition]] = {}
+    queued: dict[Holder, list[Definition]] = {}  # the agents of one database share its queue
     for agent in worker.agents:
-        # The agents of one PostgreSQL database share its queue.
-        stores.setdefault(getattr(agent.journal, "server", agent.journal), []).append(agent)
-    feeders: list[Callable[[], Awaitable[None]]] = []
-    for store, agents in stores.items():
-        if isinstance(store, Journal):
-            await store.runs(limit=0)
-            feeders.append(_Poller(worker, store, agents).poll)
+        if isinstance(agent.journal, HasQueue):
+            queued.setdefault(agent.journal.server, []).append(agent)
         else:
-            from plainloop.worker import postgres
+            polled.setdefault(agent.journal, []).append(agent)
 
-            await postgres.join(store)
-            feeders.append(functools.partial(postgres.feed, worker, store, agents))
+    feeders: list[Feeder] = [_Poller(worker, *each) for each in polled.items()]
+    if queued:
+        from plainloop.worker.postgres import QueueFeeder  # it needs the "postgres" extra
+
+        feeders += [QueueFeeder(worker, *each) for each in queued.items()]
+    for feeder in feeders:
+        await feeder.prepare()
     return feeders
 
 
@@ -62,13 +80,16 @@ class _Poller:
     def __init__(self, worker: Worker, journal: Journal, agents: list[Definition]) -> None:
         self._worker = worker
         self._journal = journal
-        # A run of format 1 has no origin.
+        # A run has no origin if it is of format 1, or was submitted by name alone.
         self._agents = {
             (each.name, origin): each for each in agents for origin in (each.origin, "")
         }
         self._not_before: dict[str, tuple[float, float]] = {}  # by run: as of when, and the time
 
-    async def poll(self) -> None:
+    async def prepare(self) -> None:
+        await self._journal.runs(limit=0)
+
+    async def feed(self) -> None:
         while not self._worker.leaving.is_set():
             began = time.monotonic()
             records = await self._journal.running()

@@ -1,4 +1,4 @@
-"""Feeding a worker from the queue in PostgreSQL, and mending that queue."""
+"""Feeding a worker from the queue in PostgreSQL, and repairing that queue."""
 
 import asyncio
 import contextlib
@@ -6,145 +6,176 @@ import functools
 import logging
 import math
 import time
-from datetime import timedelta
+from collections.abc import Callable
 from typing import Any
 
-from plainloop._util.redaction import describe
 from plainloop.errors import StoreError
-from plainloop.journal.postgres.journal import HELD, Holder
-from plainloop.journal.postgres.queue import SETTINGS, OwnQueries, add, entrypoint
-from plainloop.journal.postgres.server import PATIENCE_SECONDS, start
+from plainloop.journal.postgres import queue
+from plainloop.journal.postgres.journal import Holder
+from plainloop.journal.postgres.lease import HELD
+from plainloop.journal.postgres.server import CONNECTION_ERRORS, PATIENCE_SECONDS, start
+from plainloop.protocols import RunRecord
 from plainloop.runs.config import Definition
 from plainloop.worker.worker import Worker
 
-from pgqueuer import AsyncpgDriver, AsyncpgPoolDriver, Job, QueueManager  # isort: skip
-
-SILENT_SECONDS = 4
 START_SECONDS = 10  # a worker may start during a restart of the server
 BATCH = 20
+UPKEEP_SECONDS = 1
+# Behind a pooler no notification arrives. So a worker asks, and more often if it has had work.
+BUSY_POLL_SECONDS = 0.02
+IDLE_POLL_SECONDS = 0.25
+BUSY_FOR_SECONDS = 60
 
 log = logging.getLogger("plainloop.worker")
 
-# A live worker asks for jobs every second. Ending a frozen one's sessions frees its runs.
-_END_FROZEN = f"""
-    SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name IN (
-        SELECT application_name FROM pg_stat_activity
-        WHERE application_name LIKE 'plainloop % worker' AND application_name <> $1
-            AND datname = current_database() AND usename = current_user
-        GROUP BY 1 HAVING max(state_change) < now() - interval '{SILENT_SECONDS} seconds'
-    )
-"""
-_ENTRYPOINT = "concat_ws(' of ', agent, nullif(origin, ''))"
-_WITHOUT_JOB = f"""
-    SELECT {_ENTRYPOINT}, id FROM plainloop_runs AS run
-    WHERE outcome = 'running' AND turn >= 0 AND submitted AND {_ENTRYPOINT} = ANY ($1)
-    AND NOT {HELD}
+# The oldest submitted runs whose turn it is, and that no live process holds.
+_UNATTENDED = f"""
+    SELECT agent, origin, id FROM plainloop_runs AS run
+    WHERE outcome = 'running' AND turn >= 0 AND submitted AND NOT {HELD}
+    AND (agent, origin) IN (SELECT * FROM unnest($1::text[], $2::text[]))
     AND (thread IS NULL OR NOT EXISTS (
         SELECT FROM plainloop_runs WHERE outcome = 'running' AND submitted
         AND turn >= 0 AND turn < run.turn
         AND thread = run.thread AND quote_nullable("user") = quote_nullable(run."user")
-    )) EXCEPT SELECT entrypoint, convert_from(payload, 'UTF8') FROM {SETTINGS.queue_table}
-    ORDER BY id
+    )) ORDER BY number LIMIT 200
 """
 
 
-class _Queries(OwnQueries):
-    def __init__(self, driver: Any, worker: Worker) -> None:
-        super().__init__(driver)
-        self.worker = worker
+class QueueFeeder:
+    """Gives a worker the jobs of the agents that share one database."""
 
-    async def dequeue(self, batch_size: int, *args: Any, **kwargs: Any) -> list[Job]:
-        """Take only what fits. PgQueuer's own limit cannot be 1, and misses jobless runs."""
-        await asyncio.sleep(0)  # for the last batch to begin
-        room = min(batch_size, await self.worker.room())
-        return await super().dequeue(room, *args, **kwargs) if room else []
+    def __init__(self, worker: Worker, server: Holder, agents: list[Definition]) -> None:
+        self._worker = worker
+        self._server = server
+        # A run has no origin if it is of format 1, or was submitted by name alone.
+        named = {(each.name, origin): each for each in agents for origin in (each.origin, "")}
+        self._names = list(named)
+        self._agents = {queue.entrypoint(*name): agent for name, agent in named.items()}
+        self._consumer = queue.Consumer(self._agents)
+        self._look_now = asyncio.Event()
+        self._last_job = -math.inf
+        self._has_left = False
+        # These belong to the pools' loop.
+        self._jobs: dict[int, queue.Job] = {}  # in progress
+        self._finished: list[queue.Job] = []
+        self._listener: Any = None
 
+    async def prepare(self) -> None:
+        """Check the database, and from then on wait out any outage."""
+        server = self._server
+        server.expected = True
+        server.patience = START_SECONDS
+        await start(server.run(server.install_queue))
+        server.patience = math.inf
 
-async def join(server: Holder) -> None:
-    """Make this process a worker, which other workers watch, and which waits out any outage."""
-    await start(server.close())  # the app may have opened connections under the old name
-    server.name += " worker"
-    server.expected, server.patience = True, START_SECONDS
-    await start(server.run(server.install_queue))
-    server.patience = math.inf
-
-
-async def feed(worker: Worker, server: Holder, served: list[Definition]) -> None:
-    """Give the worker the jobs of these agents until it leaves."""
-    # A run of format 1 has no origin.
-    agents = {
-        entrypoint(each.name, origin): each for each in served for origin in (each.origin, "")
-    }
-    # On the pools' loop, so that a tool that blocks the worker's does not make it look frozen.
-    start(_keep_mending(worker, server, agents))
-    quiet_until = 0.0
-    while not worker.leaving.is_set():
+    async def feed(self) -> None:
+        """Take jobs until the worker leaves, and keep them until their runs are handed over."""
+        worker = self._worker
+        wake = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, self._wake)
+        # On the pools' loop, so that a tool that blocks the worker's does not make it look dead.
+        upkeep = start(self._keep_up(wake))
+        taking = asyncio.create_task(self._take_jobs())
+        leaving = asyncio.create_task(worker.leaving.wait())
         try:
-            await _listen(worker, server, agents)
-        except Exception as error:
-            if time.monotonic() > quiet_until:
-                log.warning("The queue is out of reach, and we keep trying: %s", describe(error))
-                quiet_until = time.monotonic() + 10
-            await worker.pause(1)
-    server.patience = PATIENCE_SECONDS
+            await asyncio.wait([taking, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if taking.done():
+                taking.result()
+        finally:
+            taking.cancel()
+            leaving.cancel()
+            self._server.patience = PATIENCE_SECONDS
+            self._has_left = True
+        await upkeep
 
+    def _wake(self) -> None:
+        self._look_now.set()
 
-async def _listen(worker: Worker, server: Holder, agents: dict[str, Definition]) -> None:
-    """Take jobs until the worker leaves or a connection breaks. Runs outlive their jobs."""
+    async def _take_jobs(self) -> None:
+        while not self._worker.leaving.is_set():
+            self._look_now.clear()
+            if not (room := min(await self._worker.room(), BATCH)):
+                continue
+            try:
+                jobs = await start(self._take(room))
+            except StoreError as error:
+                log.warning("The queue cannot be read, and we keep trying. %s", error)
+                await self._worker.pause(10)
+                continue
+            for job in jobs:
+                work = self._worker.begin(self._agents[job.entrypoint], queue.run_id_of(job))
+                work.add_done_callback(functools.partial(self._on_done, job))
+                self._last_job = time.monotonic()
+            if len(jobs) < room:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(self._poll_seconds()):
+                        await self._look_now.wait()
 
-    async def watch(db: Any) -> None:
-        db.add_termination_listener(lambda _: manager.shutdown.set())
+    def _poll_seconds(self) -> float:
+        if self._listener and not self._listener.is_closed():
+            return UPKEEP_SECONDS  # an abandoned job sends no notification
+        is_busy = time.monotonic() - self._last_job < BUSY_FOR_SECONDS
+        return BUSY_POLL_SECONDS if is_busy else IDLE_POLL_SECONDS
 
-    async def handle(job: Job) -> None:
-        work = worker.begin(agents[job.entrypoint], (job.payload or b"").decode())
-        await asyncio.wait([work, over], return_when=asyncio.FIRST_COMPLETED)
-        if work.done() and (following := work.result()):
-            await start(
-                server.run(
-                    functools.partial(
-                        add, runs=[(entrypoint(following.agent, following.origin), following.id)]
-                    )
-                )
-            )
+    def _on_done(self, job: queue.Job, work: "asyncio.Task[RunRecord | None]") -> None:
+        following = None if work.cancelled() or work.exception() else work.result()
+        start(self._finish(job, following))
 
-    pool = await server.new_pool(
-        max_size=3, max_inactive_connection_lifetime=0, command_timeout=10, init=watch
-    )
-    manager = QueueManager(_Queries(AsyncpgPoolDriver(pool), worker), SETTINGS.channel)
-    for name in agents:
-        manager.entrypoint(name)(handle)
-    over = asyncio.create_task(manager.shutdown.wait())
-    leaving = asyncio.create_task(worker.leaving.wait())
-    leaving.add_done_callback(lambda _: manager.shutdown.set())
-    try:
-        await manager.run(
-            dequeue_timeout=timedelta(seconds=1),
-            batch_size=BATCH,
-            shutdown_on_listener_failure=True,
-            heartbeat_timeout=timedelta(seconds=SILENT_SECONDS),
-            log_aggregation_interval=timedelta(0),
-        )
-    finally:
-        leaving.cancel()
-        pool.terminate()
+    # The rest runs on the pools' loop.
 
+    async def _take(self, count: int) -> list[queue.Job]:
+        jobs = await self._server.run(lambda db: self._consumer.take(db, count))
+        new = [job for job in jobs if job.id not in self._jobs]  # an outage ages our own too
+        self._jobs.update((job.id, job) for job in new)
+        return new
 
-async def _keep_mending(worker: Worker, server: Holder, agents: dict[str, Definition]) -> None:
-    next_search = next_clearing = 0.0
+    async def _finish(self, job: queue.Job, following: RunRecord | None) -> None:
+        """Note that a job is done, and add one for the next run of its thread."""
+        self._finished.append(job)
+        if following:
+            new = queue.NewJob(following.agent, following.origin, following.id, f"after {job.id}")
+            with contextlib.suppress(StoreError):  # then the repair adds it
+                await self._server.run(lambda db: queue.add(db, [new]))
 
-    async def mend(db: Any) -> None:
-        nonlocal next_search, next_clearing
-        await db.execute(_END_FROZEN, server.name)
-        if (began := time.monotonic()) > next_search:
-            if runs := await db.fetch(_WITHOUT_JOB, list(agents)):
-                await add(db, runs)
-            # A long backlog makes the search slow, and so it is made less often.
-            next_search = began + min(20 * (time.monotonic() - began), 60)
-        if began > next_clearing:  # PgQueuer would keep its log for ever
-            await OwnQueries(AsyncpgDriver(db)).clear_queue_log(list(agents))
-            next_clearing = began + 60
+    async def _keep_up(self, wake: Callable[[], object]) -> None:
+        next_repair = next_clearing = 0.0
+        while self._worker.running or not self._has_left:
+            began = time.monotonic()
+            with contextlib.suppress(StoreError):  # taking jobs reports it
+                await self._server.run(self._report_jobs)
+                await self._listen(wake)
+                if began >= next_repair and not self._has_left:
+                    await self._server.run(self._repair)
+                    # A long backlog makes the search slow, and so it is made less often.
+                    next_repair = began + min(20 * (time.monotonic() - began), 10)
+                if began >= next_clearing:
+                    await self._server.run(self._consumer.clear_log)
+                    next_clearing = began + 60
+            await asyncio.sleep(UPKEEP_SECONDS)
+        if self._listener:
+            self._listener.terminate()
+        with contextlib.suppress(StoreError):
+            await self._server.run(self._report_jobs)
 
-    while worker.running or not worker.leaving.is_set():
-        with contextlib.suppress(StoreError):  # `feed` reports it
-            await server.run(mend)
-        await asyncio.sleep(1)
+    async def _report_jobs(self, db: Any) -> None:
+        if finished := self._finished[:]:
+            await self._consumer.finish(db, finished)
+            del self._finished[: len(finished)]
+            for job in finished:
+                del self._jobs[job.id]
+        if self._jobs:
+            await self._consumer.keep(db, list(self._jobs.values()))
+
+    async def _listen(self, wake: Callable[[], object]) -> None:
+        """Listen for new jobs, where the connection is a session of our own."""
+        if not self._server.is_direct or (self._listener and not self._listener.is_closed()):
+            return
+        with contextlib.suppress(*CONNECTION_ERRORS):
+            db = await self._server.connect()
+            await db.add_listener(queue.CHANNEL, lambda *_: wake())
+            self._listener = db
+
+    async def _repair(self, db: Any) -> None:
+        """Add a job for each run that needs a worker. The queue skips those that it has."""
+        agents, origins = zip(*self._names, strict=True)
+        if runs := await db.fetch(_UNATTENDED, agents, origins):
+            await queue.add(db, [queue.NewJob(*run) for run in runs])

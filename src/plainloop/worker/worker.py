@@ -21,7 +21,7 @@ from plainloop.runs.shutdown import stop_between_effects
 from plainloop.runs.withdrawing import end_from_outside
 
 SETUP_ATTEMPTS = 3
-DUE_POLL_SECONDS = 0.25
+DUE_POLL_SECONDS = 0.5
 
 log = logging.getLogger("plainloop.worker")
 
@@ -34,7 +34,7 @@ class Worker:
         self.concurrency = concurrency
         self.running: dict[str, asyncio.Task[Any]] = {}
         self.leaving = asyncio.Event()
-        self._host = Host(Effects())
+        self._host = Host(Effects(), is_worker=True)
         self._one_suspect = asyncio.Lock()
 
     def begin(self, agent: Definition, run_id: str) -> "asyncio.Task[RunRecord | None]":
@@ -50,8 +50,10 @@ class Worker:
         return 0 if self.leaving.is_set() else max(self.concurrency - len(self.running), 0)
 
     async def pause(self, seconds: float) -> None:
+        """Sleep, unless the worker is told to leave meanwhile."""
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.leaving.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                await self.leaving.wait()
 
     async def watch_due_mail(self, agent: Definition) -> None:
         """Fire an agent's timers, deliveries, scheduled runs and notifications, until it leaves."""

@@ -1,69 +1,84 @@
 """The journal in PostgreSQL. docs/deployment.md describes it.
 
-A run's `holder` is the name that its process gives its connections. The holder is alive while the
-server lists one of them. That only decides when a run may be taken over: what keeps two holders
-from both going on is that each append checks the holder, and takes the next `seq`.
+A run's `holder` is the name of its process's lease. The lease only decides when a run may be taken
+over. What keeps two holders from both going on is that each append checks the holder, and takes
+the next `seq`.
 """
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import re
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from plainloop.errors import PlainloopError, RunBusy, StoreError
+from plainloop.errors import PlainloopError, RunBusy
 from plainloop.events import Event, Queued
 from plainloop.journal import codec
+from plainloop.journal.postgres.lease import HELD, Lease
 from plainloop.journal.postgres.schema import COMMITS, migrate, spelled
-from plainloop.journal.postgres.server import Conflict, Server, check_url, start
+from plainloop.journal.postgres.server import Conflict, MissingValue, Server, start, transaction
+from plainloop.journal.postgres.url import check_url
 from plainloop.journal.sql import (
     BY_RUN,
     CHANGING,
     COLUMNS,
     FIELDS,
+    MAIL,
     SQLJournal,
+    Statement,
     as_row,
     statements_for,
 )
-from plainloop.protocols import Changes, RunRecord
+from plainloop.protocols import Changes, Mail, RunRecord
 
-WATCH_SECONDS = 0.2
 ABSENT_SECONDS = 1.5  # after a restart of the server, a live holder is back well within this
 SLOW_SECONDS = 1
+MAX_JOINED = 8  # statements that go to the server as one
 
-HELD = "coalesce(holder IN (SELECT application_name FROM pg_stat_activity), false)"
+# An append is one statement. If the run is not ours, `run` is empty and the missing number fails
+# the whole of it, also what is joined to it at {others}.
+_APPEND = """
+    WITH run AS ({run}) {setup} {{others}}
+    INSERT INTO plainloop_commits VALUES ((SELECT number FROM run), $3, $4, {digest})
+"""
+_ADD_SETUP = """, setup AS (
+    INSERT INTO plainloop_setups SELECT $5, $6 WHERE $5::text IS NOT NULL ON CONFLICT DO NOTHING
+)"""
+
+
+def _append_with(change_to_run: str) -> str:
+    return _APPEND.format(run=f"{change_to_run} RETURNING number", setup=_ADD_SETUP, digest="$5")
+
 
 _STILL_MINE = "id = $1 AND holder IS NOT DISTINCT FROM $2"
-_STEP = f"""
-    INSERT INTO plainloop_commits SELECT number, $3, $4 FROM plainloop_runs WHERE {_STILL_MINE}
-    RETURNING true
-"""
-_COMMIT = """
-    WITH run AS ({} RETURNING number), setup AS (
-        INSERT INTO plainloop_setups SELECT $5, $6 FROM run WHERE $5::text IS NOT NULL
-        ON CONFLICT DO NOTHING
-    ) INSERT INTO plainloop_commits SELECT number, $3, $4, $5 FROM run RETURNING true
-"""
+_STEP = _APPEND.format(
+    run=f"SELECT number FROM plainloop_runs WHERE {_STILL_MINE}", setup="", digest="NULL"
+)
 _PLACE = {name: f"${number}" for number, name in enumerate(FIELDS, 9)}
-_CREATE = _COMMIT.format(f"""
+_CREATE = _append_with(f"""
     INSERT INTO plainloop_runs (holder, submitted, {COLUMNS})
     SELECT $7, $8, {", ".join(_PLACE.values())} WHERE $1::text IS NOT NULL
     AND NOT EXISTS (SELECT FROM plainloop_runs WHERE id = {_PLACE["parent"]} AND holder <> $2)
 """)
 _CHANGES = "".join(f", {name} = ${number}" for number, name in enumerate(CHANGING, 9))
 _UPDATE = "UPDATE plainloop_runs SET holder = $7, submitted = submitted OR $8"
-_RELIST = _COMMIT.format(f"{_UPDATE}{_CHANGES} WHERE {_STILL_MINE}")
-_RECONFIGURE = _COMMIT.format(f"{_UPDATE} WHERE {_STILL_MINE}")
+_RELIST = _append_with(f"{_UPDATE}{_CHANGES} WHERE {_STILL_MINE}")
+_RECONFIGURE = _append_with(f"{_UPDATE} WHERE {_STILL_MINE}")
+_UNREAD_MAIL = f"""
+    SELECT {MAIL} FROM plainloop_mail AS mail WHERE run_id = ANY ($1) AND NOT taken ORDER BY number
+"""
 _IS_STORED = """
     SELECT true FROM plainloop_runs JOIN plainloop_commits ON run = number
     WHERE id = $1 AND seq = $2 AND events = $3
 """
-_CLAIM = """
+_CLAIM = f"""
     WITH won AS (
         UPDATE plainloop_runs SET holder = $2, closed = false
-        WHERE id = $1 AND (holder IS NULL OR holder IN ($2, $3)) RETURNING id
+        WHERE id = $1 AND (holder IS NULL OR holder = $2 OR (holder = $3 AND NOT {HELD}))
+        RETURNING id
     ), dropped AS (DELETE FROM plainloop_mail WHERE run_id IN (TABLE won) AND kind = 'cancel')
     SELECT true FROM won
 """
@@ -102,7 +117,11 @@ class Holder(Server):
         super().__init__(url)
         self.holds: dict[str, _Hold] = {}
         self.has_queue = False
-        self._watcher: asyncio.Task[None] | None = None
+        self.lease = Lease(self, is_needed=lambda: bool(self.holds))
+        self.name = self.lease.name
+        self._asking_for_mail: set[str] = set()
+        self._next_mail: asyncio.Task[list[Mail]] | None = None
+        self._reading_mail = asyncio.Lock()
 
     async def set_up(self, db: Any) -> None:
         await migrate(db)
@@ -115,17 +134,24 @@ class Holder(Server):
             self.has_queue = True
 
     def hold(self, run_id: str, journal: "PostgresJournal") -> _Hold:
-        if not self._watcher or self._watcher.done():
-            self._watcher = asyncio.create_task(self._watch())
         return self.holds.setdefault(run_id, _Hold(journal))
 
-    async def _watch(self) -> None:
-        """Keep a connection open, as the sign of life. This also connects again after a restart."""
-        while self.holds:
-            await asyncio.sleep(WATCH_SECONDS)
-            if any(hold.holder for hold in self.holds.values()):
-                with contextlib.suppress(StoreError):
-                    await self.fetch("SELECT")
+    async def mail(self, run_id: str) -> list[Mail]:
+        """Read a run's mail. The runs that ask while a query is under way share the next one."""
+        self._asking_for_mail.add(run_id)
+        self._next_mail = self._next_mail or asyncio.create_task(self._read_mail())
+        return [mail for mail in await self._next_mail if mail.run_id == run_id]
+
+    async def _read_mail(self) -> list[Mail]:
+        async with self._reading_mail:
+            run_ids = list(self._asking_for_mail)
+            self._asking_for_mail.clear()
+            self._next_mail = None
+            return [Mail(*row) for row in await self.fetch(_UNREAD_MAIL, run_ids)]
+
+    async def close(self) -> None:
+        await self.lease.stop()
+        await super().close()
 
 
 class PostgresJournal(SQLJournal):
@@ -163,11 +189,14 @@ class PostgresJournal(SQLJournal):
         self, events: list[Event], record: RunRecord | None, changes: Changes
     ) -> _Hold:
         run_id, server = events[0].run_id, self.server
-        if creates := events[0].seq == 0 and run_id not in server.holds:
+        creates = events[0].seq == 0 and run_id not in server.holds
+        if creates:
             server.hold(run_id, self).holder = server.name
         if not (hold := self._hold(run_id)):
             raise _taken_over(run_id)
         async with hold.busy:
+            if creates and not _lets_go(events[-1]):
+                await server.lease.take()
             repeated = len(hold.unheard) if events[: len(hold.unheard)] == hold.unheard else 0
             posted = [
                 m for m in changes.posted if not repeated or m not in hold.unheard_changes.posted
@@ -185,7 +214,7 @@ class PostgresJournal(SQLJournal):
         self, hold: _Hold, events: list[Event], record: RunRecord | None, changes: Changes
     ) -> bool:
         server, first, last = self.server, events[0], events[-1]
-        is_let_go = isinstance(last, Queued) and not last.held
+        is_let_go = _lets_go(last)
         encoded, setup = codec.encode(events)
         body, holder = encoded.decode(), hold.holder
         if record:  # a run that stops or waits for a worker is let go in the same commit
@@ -193,7 +222,8 @@ class PostgresJournal(SQLJournal):
         sql, values = _STEP, list[object]([first.run_id, hold.holder, first.seq, body])
         if record or setup:
             sql = _RECONFIGURE
-            values += [setup and setup[0], setup and setup[1].decode(), holder, is_let_go]
+            is_submitted = any(map(_lets_go, events))
+            values += [setup and setup[0], setup and setup[1].decode(), holder, is_submitted]
         if record and first.seq == 0:
             sql, values = _CREATE, [*values, *as_row(record)]
         elif record:
@@ -203,32 +233,26 @@ class PostgresJournal(SQLJournal):
         attempts = itertools.count()
 
         async def write(db: Any) -> bool:
-            again = next(attempts)
-            with contextlib.suppress(Conflict):
-                if not (others or job):
-                    stored = await db.fetchval(sql, *values)
+            is_retry = next(attempts) > 0
+            with contextlib.suppress(Conflict, MissingValue):
+                # The parts of one statement have no order, and mail must keep its own.
+                if job or len(others) > MAX_JOINED or len(changes.posted) > 1:
+                    await write_in_transaction(db)
                 else:
-                    stored = await write_together(db)
-                if stored:
-                    return True
+                    await db.execute(*_joined(sql, values, others))
+                return True
             # An attempt whose connection broke may have got through all the same.
-            return bool(again and await db.fetchval(_IS_STORED, first.run_id, first.seq, body))
+            return bool(is_retry and await db.fetchval(_IS_STORED, first.run_id, first.seq, body))
 
-        async def write_together(db: Any) -> bool:
+        async def write_in_transaction(db: Any) -> None:
             if job:
                 await server.install_queue(db)
-            async with db.transaction():
-                if not await db.fetchval(sql, *values):
-                    return False
+            async with transaction(db):
+                await db.execute(*_joined(sql, values, []))
                 for statement, arguments in others:
                     await db.execute(spelled(statement), *arguments)
                 if job:
-                    from plainloop.journal.postgres import queue
-
-                    await queue.add(
-                        db, [(queue.entrypoint(job.agent, job.origin), job.id)], str(last.seq)
-                    )
-            return True
+                    await _add_job(db, job, last.seq)
 
         if stored := await server.run(write):
             hold.holder = holder
@@ -251,6 +275,7 @@ class PostgresJournal(SQLJournal):
             return False
         hold = server.hold(run_id, self)
         try:
+            await server.lease.take()
             won = await server.fetch(_CLAIM, run_id, server.name, None)
             if not won and (absent := await self._absent_holder(run_id)):
                 await asyncio.sleep(ABSENT_SECONDS)
@@ -276,7 +301,7 @@ class PostgresJournal(SQLJournal):
             return
         sql = "UPDATE plainloop_runs SET holder = NULL WHERE id = $1 AND holder = $2"
         async with hold.busy:
-            # If this fails, the claim lapses with our connections.
+            # If this fails, the claim lapses with our lease.
             with contextlib.suppress(PlainloopError):
                 if hold.holder:
                     await self.server.fetch(sql, run_id, hold.holder)
@@ -287,9 +312,12 @@ class PostgresJournal(SQLJournal):
         sql = f"SELECT true FROM plainloop_runs WHERE id = $1 AND {HELD}"
         return bool(await self._query(sql, run_id))
 
+    async def mail(self, run_id: str) -> list[Mail]:
+        return [] if _NOT_TEXT.search(run_id) else await start(self.server.mail(run_id))
+
     async def delete(self, run_ids: Sequence[str]) -> None:
         async def remove(db: Any) -> None:
-            async with db.transaction():
+            async with transaction(db):
                 gone = await db.fetch(_DELETE_RUNS, run_ids, timeout=3600)
                 for _, run_id, held in gone:
                     if held or run_id in self.server.holds:
@@ -324,6 +352,33 @@ class PostgresJournal(SQLJournal):
     async def _execute(self, sql: str, *values: object) -> int:
         status: str = await start(self.server.run(lambda db: db.execute(spelled(sql), *values)))
         return int(status.rpartition(" ")[2])
+
+
+def _lets_go(event: Event) -> bool:
+    return isinstance(event, Queued) and not event.held
+
+
+def _joined(sql: str, values: list[object], others: list[Statement]) -> list[Any]:
+    """Make one statement of an append and its other changes. Return its text, then its values."""
+    parts = []
+    values = list(values)
+    for index, (statement, arguments) in enumerate(others):
+        parts.append(f", change_{index} AS ({_renumbered(statement, len(values))})")
+        values += arguments
+    return [sql.replace("{others}", "".join(parts)), *values]
+
+
+@functools.lru_cache(256)
+def _renumbered(statement: str, offset: int) -> str:
+    return re.sub(r"\$(\d+)", lambda found: f"${int(found[1]) + offset}", spelled(statement))
+
+
+async def _add_job(db: Any, run: RunRecord, seq: int) -> None:
+    from plainloop.journal.postgres import queue  # with PgQueuer, so late
+
+    is_new = seq == 0
+    cause = "" if is_new else str(seq)
+    await queue.add(db, [queue.NewJob(run.agent, run.origin, run.id, cause, goes_first=not is_new)])
 
 
 def _taken_over(run_id: str) -> RunBusy:

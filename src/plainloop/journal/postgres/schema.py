@@ -44,7 +44,7 @@ MIGRATIONS = [
     ALTER TABLE plainloop_runs ADD COLUMN key_hash text;
     ALTER TABLE plainloop_runs ADD COLUMN conversation text;
     ALTER TABLE plainloop_runs ADD COLUMN metadata text;
-    CREATE INDEX ON plainloop_runs (outcome, turn) WHERE outcome = 'running';
+    CREATE INDEX ON plainloop_runs (number) WHERE outcome = 'running' AND turn >= 0;
     CREATE UNIQUE INDEX ON plainloop_runs (key_hash) WHERE key_hash IS NOT NULL;
     CREATE INDEX ON plainloop_runs (conversation, started)
         WHERE conversation IS NOT NULL;
@@ -73,6 +73,11 @@ MIGRATIONS = [
     );
     CREATE INDEX ON plainloop_mail (run_id, created);
     CREATE INDEX ON plainloop_mail (due) WHERE due IS NOT NULL;
+    CREATE UNLOGGED TABLE plainloop_leases (name text PRIMARY KEY, expires timestamptz NOT NULL);
+    DROP TABLE IF EXISTS plainloop_pgqueuer, plainloop_pgqueuer_log, plainloop_pgqueuer_statistics,
+        plainloop_pgqueuer_schedules;
+    DROP FUNCTION IF EXISTS plainloop_fn_pgqueuer_changed;
+    DROP TYPE IF EXISTS plainloop_pgqueuer_status;
     CREATE TABLE plainloop_shared (name text PRIMARY KEY, value text NOT NULL)
     """,
 ]

@@ -1,19 +1,22 @@
 """A process's connections to a PostgreSQL server, shared by all of its agents and event loops.
 
 A pool belongs to one event loop, and an Agent to none. So the pools have a loop of their own.
+Nothing here outlasts a transaction, since a pooler may give the next one another session.
 """
 
 import abc
 import asyncio
+import contextlib
 import os
+import ssl
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Self, TypeVar
-from urllib.parse import parse_qs, unquote, urlsplit
 
 from plainloop._util.aio import BackgroundTask
-from plainloop._util.redaction import conceal, describe
+from plainloop._util.redaction import describe
 from plainloop.errors import SetupError, StoreError, missing_extra
+from plainloop.journal.postgres.url import BAD_URL, connect_arguments
 
 try:
     import asyncpg
@@ -24,8 +27,10 @@ T = TypeVar("T")
 Work = Callable[[Any], Awaitable[T]]  # given a connection
 
 Conflict = asyncpg.UniqueViolationError
+MissingValue = asyncpg.NotNullViolationError
 
 PATIENCE_SECONDS = 30.0
+POOL_SIZE = 8
 
 _DROPPED = (
     OSError,
@@ -37,15 +42,8 @@ _DROPPED = (
     asyncpg.DeadlockDetectedError,
     asyncpg.IdleInTransactionSessionTimeoutError,
 )
-# So that the server notices a machine that is gone, and a frozen process keeps no row locked.
-_SESSION = """
-    SET tcp_keepalives_idle = 1; SET tcp_keepalives_interval = 1; SET tcp_keepalives_count = 2;
-    SET idle_in_transaction_session_timeout = '5s'
-"""
-_BAD_URL = (
-    "Write the store as postgresql://user:password@host:port/database, with any punctuation in "
-    "the password percent-encoded."
-)
+CONNECTION_ERRORS = (asyncpg.PostgresError, *_DROPPED)
+
 _servers: dict[object, Any] = {}
 
 
@@ -54,61 +52,67 @@ def start(work: Awaitable[T]) -> "asyncio.Future[T]":
     return asyncio.wrap_future(BackgroundTask(work, "plainloop-store").outcome)
 
 
-def check_url(url: str) -> str:
-    """Refuse a URL in which part of the password could pass for a host or a database."""
-    conceal(written := url.rpartition("@")[0].partition("://")[2].partition(":")[2])
-    conceal(unquote(written))
+@contextlib.asynccontextmanager
+async def transaction(db: Any) -> AsyncIterator[None]:
+    """Open a transaction that the server ends if this process freezes, so no row stays locked."""
+    await db.execute("BEGIN; SET LOCAL idle_in_transaction_session_timeout = '5s'")
     try:
-        parts = urlsplit(url)
-    except ValueError:
-        raise SetupError(_BAD_URL) from None
-    for password in parse_qs(parts.query).get("password", ()):
-        conceal(password)
-    if parts.netloc.count("@") > 1 or "@" in parts.path or parts.fragment:
-        raise SetupError(_BAD_URL)
-    return url
+        yield
+    except BaseException:
+        with contextlib.suppress(*CONNECTION_ERRORS):
+            await db.execute("ROLLBACK")
+        raise
+    await db.execute("COMMIT")
 
 
 class Server(abc.ABC):
-    """Its methods run on the pools' loop: see `start`."""
+    """A pool of connections. Its methods run on the pools' loop: see `start`."""
 
     def __init__(self, url: str) -> None:
-        self.name = f"plainloop {os.urandom(8).hex()}"  # as `pg_stat_activity` shows it
         self.patience = PATIENCE_SECONDS
+        self.expected = False  # whether to wait for a server that we have yet to reach
+        self.is_direct = False  # whether we know that no pooler stands in between
         self._url = url
         self._pool: Any = None
         self._opening = asyncio.Lock()
         self._reached = False
-        self.expected = False  # whether to wait for a server that we have yet to reach
 
     @classmethod
     def at(cls, url: str) -> Self:
+        """Return this process's pool for a URL."""
         key = cls, os.getpid(), url  # a forked child must not use its parent's connections
         server: Self = _servers.get(key) or _servers.setdefault(key, cls(url))
         return server
 
     @abc.abstractmethod
     async def set_up(self, db: Any) -> None:
-        """Make or migrate the tables. Each new connection calls this."""
+        """Make or migrate the tables. Each new connection of the pool calls this."""
 
-    def new_pool(self, **options: Any) -> Any:
-        settings = {"application_name": self.name}
-        return asyncpg.create_pool(
-            self._url, min_size=0, timeout=10, server_settings=settings, **options
-        )
+    async def connect(self) -> Any:
+        """Open a connection outside the pool."""
+        arguments = connect_arguments(self._url)
+        return await asyncpg.connect(**arguments, statement_cache_size=0, command_timeout=10)
 
     async def run(self, work: Work[T]) -> T:
-        """If a server that was there goes away, wait for it. So the work must be safe to repeat."""
+        """Do the work, and repeat it if a server that was there goes away and comes back."""
         began = time.monotonic()
         while True:
             try:
                 async with (self._pool or await self._open()).acquire() as db:
                     return await work(db)
+            except SetupError:
+                raise
+            except ssl.SSLCertVerificationError as error:
+                raise StoreError(
+                    f"The certificate of the store in PostgreSQL is not trusted "
+                    f"({error.verify_message}). sslmode=verify-full and channel_binding=require "
+                    "check it: add sslrootcert=FILE to the URL, with your provider's certificate."
+                ) from None
             except (ValueError, OverflowError) as error:
                 if self._reached:
                     raise SetupError(f"PostgreSQL cannot take that ({describe(error)}).") from None
-                raise SetupError(_BAD_URL) from None  # the error may quote the password
-            except (asyncpg.PostgresError, *_DROPPED) as error:
+                raise SetupError(BAD_URL) from None  # the error may quote the password
+            except CONNECTION_ERRORS as error:
                 expected = self._reached or self.expected
                 in_time = time.monotonic() - began < self.patience
                 if not (isinstance(error, _DROPPED) and expected and in_time):
@@ -129,20 +133,31 @@ class Server(abc.ABC):
 
     async def _open(self) -> Any:
         async with self._opening:
-            self._pool = self._pool or await self.new_pool(
-                max_size=8,
-                max_inactive_connection_lifetime=10,
-                command_timeout=60,
-                init=self._connected,
-                reset=_keep_session,
-            )
+            if not self._pool:
+                self.is_direct = await self._has_own_session()
+                self._pool = await asyncpg.create_pool(
+                    **connect_arguments(self._url),
+                    min_size=0,
+                    max_size=POOL_SIZE,
+                    max_inactive_connection_lifetime=10,
+                    command_timeout=60,
+                    # Prepared statements halve the round trips, but they belong to a session.
+                    statement_cache_size=200 if self.is_direct else 0,
+                    init=self.set_up,
+                    reset=_keep_session,
+                )
         return self._pool
 
-    async def _connected(self, db: Any) -> None:
-        self._reached = True
-        await db.execute(_SESSION)
-        await self.set_up(db)
+    async def _has_own_session(self) -> bool:
+        """Tell a server from a pooler, which greets each client with a process id of its own."""
+        db = await self.connect()
+        try:
+            process_id = await db.fetchval("SELECT pg_backend_pid()")
+            self._reached = True
+            return bool(process_id == db.get_server_pid())
+        finally:
+            await db.close()
 
 
 async def _keep_session(db: Any) -> None:
-    """In place of asyncpg's reset, which costs a round trip after every query."""
+    """Take the place of asyncpg's reset, which costs a round trip after every query."""

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from plainloop.journal.postgres.server import Server, check_url, start
+from plainloop.journal.postgres.server import Server, start, transaction
+from plainloop.journal.postgres.url import check_url
 from plainloop.memory.stores.sql import SQLStore, Step
 
 SCHEMA = """
@@ -44,7 +45,7 @@ class PostgresStore(SQLStore):
 
     async def write(self, owner: str, *steps: Step) -> None:
         async def work(db: Any) -> None:
-            async with db.transaction():
+            async with transaction(db):
                 await db.execute(_LOCK, owner)
                 for sql, values in steps:
                     await db.executemany(sql, values)
