@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from plainloop.agent import Agent
+from plainloop.asides import ask_aside, ask_beside
 from plainloop.errors import (
     ModelError,
     PlainloopError,
@@ -15,7 +16,7 @@ from plainloop.errors import (
     Transient,
     UnknownRun,
 )
-from plainloop.events import CallFinished, Event, Goal, Replied, TextDelta
+from plainloop.events import Aside, CallFinished, Event, Goal, Replied, TextDelta
 from plainloop.execute import ManagedTool
 from plainloop.extensions.quota import Quota
 from plainloop.messages import Call, Media, Message, ModelInfo, Rate, Reply, Request, Usage
@@ -61,6 +62,7 @@ __all__ = [
     "Action",
     "Agent",
     "Approval",
+    "Aside",
     "Call",
     "CallFinished",
     "ChatModel",
@@ -105,5 +107,7 @@ __all__ = [
     "UnknownRun",
     "Usage",
     "Wait",
+    "ask_aside",
+    "ask_beside",
     "tool",
 ]

@@ -5,11 +5,12 @@ import os
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable
 from typing import Any, Self, Unpack
 
-from plainloop._util.aio import block_on_each, blocking, call_either
+from plainloop._util.aio import block_on_each, blocking
 from plainloop.budget import Limits, with_limits
 from plainloop.errors import SetupError
 from plainloop.events import Budget, Ended, Event
 from plainloop.extensions.memory import Remembering
+from plainloop.extensions.memory.adapter import as_fact_memory
 from plainloop.extensions.planning import Planning
 from plainloop.extensions.quota import Quota
 from plainloop.extensions.subagents import Delegate
@@ -18,7 +19,7 @@ from plainloop.journal import Store, open_journal
 from plainloop.messages import Content
 from plainloop.models.model import Model
 from plainloop.prompt import Instructions
-from plainloop.protocols import ChatModel, Filters, Pending, PendingFilters, RunRecord
+from plainloop.protocols import ChatModel, FactMemory, Filters, Pending, PendingFilters, RunRecord
 from plainloop.run import Extension, OnEvent, restore
 from plainloop.runs import service
 from plainloop.runs.config import Definition, Host, PerRun, Tools, as_tool, calling_file
@@ -203,8 +204,8 @@ class Agent(Definition):
             raise SetupError("Say which runs to delete, with id=, user= or older_than=, not None.")
         records = await self.journal.runs(**filters)
         count = await service.delete_runs(self.journal, records, by_age="older_than" in filters)
-        if filters.keys() == {"user"} and hasattr(self.memory, "forget"):
-            await call_either(self.memory.forget, user=filters["user"])
+        if filters.keys() == {"user"} and (memory := self.fact_memory) is not None:
+            await memory.aforget(user=filters["user"])
         return count
 
     run = blocking(arun)
@@ -248,13 +249,18 @@ class Agent(Definition):
         changed.extensions = changed._extensions()
         return changed
 
+    @property
+    def fact_memory(self) -> FactMemory | None:
+        """Return `memory` with the whole interface, also if it is an object of the user's own."""
+        return next((e.memory for e in self.extensions if isinstance(e, Remembering)), None)
+
     def as_tool(self) -> Tool:
         """Make the agent a tool of another. Listing it in `tools` does this."""
         return Delegate(self)
 
     def _extensions(self) -> list[Extension[Any]]:
         planning = [Planning()] if self.plan else []
-        remembering = [] if self.memory is None else [Remembering(self.memory)]
+        remembering = [] if self.memory is None else [Remembering(as_fact_memory(self.memory))]
         return [*planning, *remembering, *self._other_extensions]
 
     async def _start(self, goal: Content, host: Host, options: RunOptions) -> Result:

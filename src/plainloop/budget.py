@@ -93,7 +93,7 @@ def fit_cost(request: Requested, model: ModelInfo, budget: Budget, spent: Spent)
     per_token = rate.output / CENT_DIVISOR
 
     output, least = request.max_output, min(MIN_OUTPUT, request.max_output)
-    if budget.needs_price and not model.obeys_cap:
+    if budget.needs_price and output and not model.obeys_cap:
         output = least = max(model.output_limit or 0, output)
     if left < least * per_token:
         problem = f"Another request could pass the limit of {budget.max_cost_cents:g} cents."
@@ -111,7 +111,7 @@ def afford(request: Requested, model: ModelInfo, payers: Sequence[State]) -> Req
     for payer in payers:
         spent = payer.total(reserved=True)
         try:
-            if not request.aside:
+            if not (request.aside or request.ticket):
                 check_steps(payer.budget, spent)
             request = fit_tokens(request, payer.budget, spent)
             request = fit_cost(request, model, payer.budget, spent)

@@ -107,7 +107,7 @@ async def ask_model(run: Run) -> None:
         run.record(remedy)
 
 
-async def request(run: Run, aside: Aside | None = None) -> None:
+async def request(run: Run, aside: Aside | None = None, *, recover: bool = True) -> None:
     """Make one request. Its worst case is checked against the ceilings and recorded beforehand."""
     state, reservations = run.state, run.team.reservations
     payers = [each.state for each in (run, *run.above)]
@@ -116,8 +116,9 @@ async def request(run: Run, aside: Aside | None = None) -> None:
         return budget.afford(wanted, state.conversation.model, payers)
 
     spent_before = state.spent.bound_cents
+    planned = budget.plan_request(state, aside)
     try:
-        intent = await reservations.fit(budget.plan_request(state, aside), afford)
+        intent = await reservations.fit(planned, afford)
         for extension in run.config.extensions:
             intent = await extension.reserve(run, intent)
         # Again, since a sub-agent beside this one may have spent while an extension waited.
@@ -125,12 +126,14 @@ async def request(run: Run, aside: Aside | None = None) -> None:
         run.record(intent)
         reservations.hold(run)
         await run.commit()
+        for extension in () if aside else run.config.extensions:
+            extension.on_request(run)
         failure = await _complete(run, intent)
     finally:
         reservations.release(run)
         for extension in run.config.extensions:
-            await extension.settle(run, state.spent.bound_cents - spent_before)
-    if failure:
+            await extension.settle(run, planned, state.spent.bound_cents - spent_before)
+    if failure and recover:
         await _recover(run, failure)
 
 
@@ -326,7 +329,7 @@ def _as_event(run: Run, reply: Reply, intent: Requested) -> Replied:
     """Normalize a reply's tool calls, and add its cost."""
     conversation = run.state.conversation
     text, usage, bound = encodable(reply.text), reply.usage, None
-    if not (usage and _is_credible(usage)):
+    if not (usage and is_credible(usage)):
         said = measure_message(
             Message("assistant", text, calls=reply.calls, reasoning=reply.reasoning)
         )
@@ -347,7 +350,7 @@ def _as_event(run: Run, reply: Reply, intent: Requested) -> Replied:
     )
 
 
-def _is_credible(usage: Usage) -> bool:
+def is_credible(usage: Usage) -> bool:
     counts = msgspec.structs.astuple(usage)
     return usage.input_tokens > 0 and min(counts) >= 0 and max(counts) <= MAX_REPORTED_TOKENS
 

@@ -1,14 +1,16 @@
-"""The seams to the outside: a model, a journal, and the reader of a stream."""
+"""The seams to the outside: a model, a memory, a journal, and the reader of a stream."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
 from datetime import datetime, timedelta
-from typing import Literal, Protocol, TypedDict, Unpack, runtime_checkable
+from typing import Literal, Protocol, TypedDict, TypeVar, Unpack, runtime_checkable
 
 from plainloop._util.text import format_call
 from plainloop.errors import Reason
-from plainloop.events import Approver, Event, ItemKind, Outcome, Started
-from plainloop.messages import Json, ModelInfo, Reply, Request, Value
+from plainloop.events import Approver, Event, ItemKind, Outcome, Requested, Started
+from plainloop.messages import Json, ModelInfo, Reply, Request, Usage, Value
 
+T = TypeVar("T")
 OnText = Callable[[str], None]
 
 
@@ -21,6 +23,67 @@ class ChatModel(Protocol):
 
     async def complete(self, request: Request, on_text: OnText | None) -> Reply:
         """Make one attempt, or raise ModelError. If `on_text` is given, stream text to it."""
+
+
+class Payer(Protocol):
+    """Whoever pays for a request outside the loop. `charges.pay_for` has the contract."""
+
+    async def __call__(
+        self,
+        purpose: str,
+        wanted: Requested,
+        send: Callable[[Requested], Awaitable[tuple[T, Usage | None]]],
+    ) -> T: ...
+
+
+payer = ContextVar[Payer | None]("plainloop_payer", default=None)  # the run being worked for
+
+
+class Fact(Value, frozen=True, omit_defaults=False):
+    id: str
+    text: str
+    score: float = 0.0  # higher is better; it compares only the facts of one recall
+    source: str | None = None  # the run that it was learnt in
+    created: float = 0.0  # when it was last said, in seconds since 1970
+    key: str | None = None
+
+
+@runtime_checkable
+class FactMemory(Protocol):
+    """What runs, pages and checks ask of a memory. `Memory` documents each method."""
+
+    can_list: bool  # if not, the methods that list facts, keys and users find none
+    max_tokens: int
+
+    async def aremember(
+        self,
+        text: str,
+        /,
+        *,
+        user: str | None = None,
+        key: str | None = None,
+        source: str | None = None,
+    ) -> list[Fact]: ...
+
+    async def arecall(
+        self, query: str, top_k: int = 3, *, user: str | None = None
+    ) -> list[Fact]: ...
+
+    async def arelevant(self, query: str, *, user: str | None = None) -> list[Fact]: ...
+
+    async def aknown(self, texts: Sequence[str], *, user: str | None = None) -> list[str]: ...
+
+    async def aforget(self, fact_id: str | None = None, *, user: str | None = None) -> int: ...
+
+    async def afacts(self, *, user: str | None = None, limit: int | None = None) -> list[Fact]: ...
+
+    async def akeys(self, *, user: str | None = None) -> list[str]: ...
+
+    async def ausers(self) -> list[str]: ...
+
+    async def ahas_users(self) -> bool: ...
+
+    async def aclose(self) -> None: ...
 
 
 class Stream(Protocol):

@@ -4,13 +4,14 @@ import asyncio
 import copy
 import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar, get_args
 
 import msgspec
 
 from plainloop import events, items
 from plainloop._util.aio import resolved
+from plainloop._util.redaction import describe
 from plainloop._util.text import one_line
 from plainloop.budget import Reservations
 from plainloop.errors import SetupError, Stop
@@ -78,7 +79,10 @@ class Extension(Generic[Folded]):
         """Hold a ceiling of your own: return the request, perhaps cut, or raise Stop."""
         return request
 
-    async def settle(self, run: "Run", cents: float) -> None:
+    def on_request(self, run: "Run") -> None:
+        """Learn that a turn's request is leaving. Work can begin beside it: `run.start_task`."""
+
+    async def settle(self, run: "Run", request: Requested, cents: float) -> None:
         """Learn the most that the request can have cost, once it is over in any way."""
 
     def check_call(self, run: "Run", call: Call, tool: Tool) -> str | None:
@@ -156,8 +160,10 @@ class Effects:
     ) -> Awaitable[AnEvent]:
         return look()
 
-    def memory(self, run: "Run", memory: Any) -> Any:
-        return memory
+    async def perform(
+        self, run: "Run", kind: type[AnEvent], act: Callable[[], Awaitable[AnEvent]]
+    ) -> AnEvent | None:
+        return None if self.is_rehearsal else await act()
 
 
 class RunConfig(NamedTuple):
@@ -197,6 +203,7 @@ class Run:
         self.configure(config)
         self.taken: list[int] = []  # the mail that the next commit marks as taken
         self.replies: list[ReplyRecord] = []  # and the replies that it indexes
+        self.tasks: dict[str, asyncio.Task[None]] = {}  # see start_task
         self._saved = state.seq
         self._unannounced: list[Event] = []
         self._saving = asyncio.Lock()
@@ -215,6 +222,11 @@ class Run:
     def top(self) -> "Run":
         """Return the run that the whole team works for."""
         return self.above[-1] if self.above else self
+
+    @property
+    def ticket_prefix(self) -> str:
+        """Return how the tickets of requests begin, since the run last started or resumed."""
+        return f"{self.state.resumed.seq if self.state.resumed else 0}-"
 
     @property
     def seconds(self) -> float:
@@ -290,6 +302,35 @@ class Run:
         event = await self.config.effects.observe(self, kind, look)
         self.record(event)
         return event
+
+    async def perform(
+        self, kind: type[AnEvent], act: Callable[[], Awaitable[AnEvent]]
+    ) -> AnEvent | None:
+        """Change the world, and record what was done. A replay or an evaluation skips it.
+
+        A crash before the next commit loses the event, so `act` must be safe to do twice.
+        """
+        await self.commit()
+        event = await self.config.effects.perform(self, kind, act)
+        if event is not None:
+            self.record(event)
+        return event
+
+    def start_task(self, name: str, work: Coroutine[Any, Any, None]) -> None:
+        """Do work beside the loop, as `tasks[name]`. It is cancelled when the run ends or waits."""
+        if name in self.tasks:
+            work.close()
+            raise SetupError(f"The run already has a task named {name!r}: choose another name.")
+        self.tasks[name] = asyncio.create_task(work)
+
+    async def cancel_tasks(self) -> None:
+        async with self._saving:  # so that none is cut off in the middle of a commit
+            for task in self.tasks.values():
+                task.cancel()
+        for outcome in await asyncio.gather(*self.tasks.values(), return_exceptions=True):
+            if isinstance(outcome, Exception):
+                log.warning("A task of run %s failed with %s", self.state.id, describe(outcome))
+        self.tasks = {}
 
     def _changes(self, unsaved: list[Event]) -> Changes | None:
         """Derive what these events change in the store's indexes and in the mailbox."""

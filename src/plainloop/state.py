@@ -27,7 +27,7 @@ from plainloop import events
 from plainloop._util.text import format_call, short_hash, shorten
 from plainloop.errors import StoreError
 from plainloop.events import Approver, Event
-from plainloop.messages import Call, Message, Usage, Value
+from plainloop.messages import Call, Message, ModelInfo, Usage, Value
 from plainloop.prompt import Conversation
 from plainloop.protocols import WriteStatus
 
@@ -207,6 +207,8 @@ class State:
         self.seconds = 0.0  # of working time
         self.spent = Spent()
         self.delegated = _NOTHING  # spent by the sub-agents that have finished
+        self.charged = _NOTHING  # spent outside the loop's own requests
+        self.reserved: dict[str, events.Requested] = {}  # of those, the ones under way, by ticket
 
         # The model.
         self.conversation = conversation
@@ -270,8 +272,10 @@ class State:
                 self._tell(Message("user", event.text, "runtime"))
             case events.Chosen():
                 self._chosen(event)
+            case events.Reserved():
+                self.reserved = self.reserved | {event.request.ticket: event.request}
             case events.Charged():
-                self.spent += self._cost_of(event.usage, event.cost_cents)
+                self._charged(event)
             # Beginnings and ends.
             case events.Started():
                 self.started = event
@@ -361,10 +365,34 @@ class State:
             lost = Spent(usage=usage, cents=cents or 0, unpriced=cents is None, estimated=True)
             self.spent += lost + reservation(request)
 
-    def _cost_of(self, usage: Usage, cents: float | None, bound: Usage | None = None) -> Spent:
+    def _charged(self, event: events.Charged) -> None:
+        self.reserved = self.reserved.copy()  # copies of the state share it
+        request = self.reserved.pop(event.ticket, None)
+        model = request.model if request else None
+        spent = self._cost_of(event.usage, event.cost_cents, event.bound, model=model)
+        self.charged += spent.replace(estimated=event.bound is not None)
+
+    def _close_requests(self) -> None:
+        """Charge every request that an end or a crash has cut off."""
+        self._close_request(billed=True)
+        for request in self.reserved.values():
+            usage = Usage(request.max_input // 3, 0)
+            cents = (request.model or self.conversation.model).cost_cents(usage)
+            lost = Spent(usage=usage, cents=cents or 0, unpriced=cents is None, estimated=True)
+            self.charged += lost + reservation(request)
+        self.reserved = {}
+
+    def _cost_of(
+        self,
+        usage: Usage,
+        cents: float | None,
+        bound: Usage | None,
+        model: ModelInfo | None = None,
+    ) -> Spent:
         bound_cents = cents
         if bound or cents is None:
-            bound_cents = self.conversation.model.cost_cents(bound or usage, assumed=True)
+            model = model or self.conversation.model
+            bound_cents = model.cost_cents(bound or usage, assumed=True)
         return Spent(
             usage=usage,
             cents=cents or 0,
@@ -500,14 +528,14 @@ class State:
     # Beginnings and ends.
 
     def _queued(self, event: events.Queued) -> None:
-        self._close_request(billed=True)
+        self._close_requests()
         self.queued = event
         if event.started:
             self.started = event.started
             self.goal = event.goal
 
     def _resumed(self, event: events.Resumed) -> None:
-        self._close_request(billed=True)  # a crash cut it off
+        self._close_requests()
         if self.ended and self.ended.outcome == "escalated":
             self.setbacks.failures = self.setbacks.overflows = self.setbacks.rejections = 0
             self.loops.reset()
@@ -527,7 +555,7 @@ class State:
         self.conversation.left_to_thread = shared
 
     def _ended(self, event: events.Ended) -> None:
-        self._close_request(billed=True)
+        self._close_requests()
         self.ended = event
         self.queued = None
         if not self.closed:
@@ -581,6 +609,10 @@ class State:
     def total(self, *, reserved: bool = False) -> Spent:
         """Sum what this run and its sub-agents have spent; if `reserved`, with open requests."""
         total = self.spent if self.delegated is _NOTHING else self.spent + self.delegated
+        if self.charged is not _NOTHING:
+            total += self.charged
+        if reserved and self.reserved:
+            total = sum(map(reservation, self.reserved.values()), total)
         if reserved and self.request:
             total += reservation(self.request).replace(steps=int(not self.request.aside))
         for call in self.open_calls.values():

@@ -163,6 +163,10 @@ _loops_lock = threading.Lock()
 _tasks: set[asyncio.Task[None]] = set()  # a loop does not keep them alive
 _this_thread = threading.local()
 _exiting = threading.Event()
+# The loops that stand still until the current work is over, so that it must not wait for them.
+blocked_loops = contextvars.ContextVar[tuple[asyncio.AbstractEventLoop, ...]](
+    "plainloop_blocked_loops", default=()
+)
 
 
 def loop_named(name: str) -> asyncio.AbstractEventLoop:
@@ -209,7 +213,11 @@ class BackgroundTask(Generic[T]):
 def block_on(work: Awaitable[T]) -> T:
     """Wait for async work from blocking code, even inside a running event loop."""
     # Code on such a loop's own thread, such as a guard, would wait there for itself.
-    task = BackgroundTask(work, getattr(_this_thread, "name", "plainloop") + "-loop")
+    loop_name = getattr(_this_thread, "name", "plainloop") + "-loop"
+    context = contextvars.copy_context()
+    with contextlib.suppress(RuntimeError):  # this thread has no loop
+        context.run(blocked_loops.set, (*blocked_loops.get(), asyncio.get_running_loop()))
+    task = context.run(BackgroundTask, work, loop_name)
     try:
         # In short waits, because on Windows a long one does not see Ctrl-C.
         while not task.outcome.done():

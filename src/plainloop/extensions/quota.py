@@ -24,7 +24,7 @@ BUCKETS = 200  # spending is summed over this many parts of the period, so an ac
 
 class _Account(msgspec.Struct):
     spent: dict[int, float] = {}  # cents, by the end of their bucket in milliseconds since 1970
-    reserved: dict[str, float] = {}  # cents, by run
+    reserved: dict[str, float] = {}  # cents, by run and ticket
 
 
 class Quota(Extension[None]):
@@ -49,7 +49,8 @@ class Quota(Extension[None]):
         return hash((self.cents, self.per))
 
     async def reserve(self, run: Run, request: Requested) -> Requested:
-        model, journal = run.state.conversation.model, run.config.journal
+        model = request.model or run.state.conversation.model
+        journal, holder = run.config.journal, _holder(run, request)
         ceiling = Budget(max_cost_cents=self.cents, needs_price=True)
         if not (model.rates or model.assumed_rates):
             problem = f"The quota cannot be held, because the price of {model.name} is unknown"
@@ -57,7 +58,7 @@ class Quota(Extension[None]):
         await run.commit()  # so that others can see whether this run is alive
         while True:
             stored, account = await self._read(run)
-            self._book(account, account.reserved.pop(run.state.id, 0))  # a crash has left it
+            self._book(account, account.reserved.pop(holder, 0))  # a crash has left it
             used = Spent(bound_cents=sum(account.spent.values()) + sum(account.reserved.values()))
             try:
                 granted = budget.fit_cost(request, model, ceiling, used)
@@ -70,17 +71,22 @@ class Quota(Extension[None]):
             if not granted:
                 problem = f"Another request could pass the user's quota of {self.cents:g} cents"
                 raise Stop(f"{problem} in {self.per}.", "quota")
-            account.reserved[run.state.id] = granted.max_cents or 0
+            account.reserved[holder] = granted.max_cents or 0
             if await journal.swap(self._name(run), stored, msgspec.json.encode(account).decode()):
                 return granted
 
-    async def settle(self, run: Run, cents: float) -> None:
-        await self._close_reservation(run, run.state.id, cents)
+    async def settle(self, run: Run, request: Requested, cents: float) -> None:
+        await self._close_reservation(run, _holder(run, request), cents)
 
     async def _wait_for_others(self, run: Run, account: _Account) -> None:
         await asyncio.sleep(random.uniform(0.01, 0.05))
         other = random.choice(list(account.reserved))
-        if not await run.config.journal.is_held(other):  # its request may have been billed in full
+        run_id, _, ticket = other.partition(" ")
+        is_left_over = (
+            run_id == run.state.id and ticket and not ticket.startswith(run.ticket_prefix)
+        )
+        # Its request may have been billed in full.
+        if is_left_over or not await run.config.journal.is_held(run_id):
             await self._close_reservation(run, other, None)
 
     async def _close_reservation(self, run: Run, holder: str, cents: float | None) -> None:
@@ -109,3 +115,7 @@ class Quota(Extension[None]):
 
     def _name(self, run: Run) -> str:
         return "quota " + short_hash(repr((run.context.user, self.per.total_seconds())))
+
+
+def _holder(run: Run, request: Requested) -> str:
+    return f"{run.state.id} {request.ticket}".strip()

@@ -1,6 +1,6 @@
 """Long-term memory. docs/memory.md describes it."""
 
 from plainloop.memory.memory import Memory
-from plainloop.memory.stores.base import Fact
+from plainloop.protocols import Fact
 
 __all__ = ["Fact", "Memory"]

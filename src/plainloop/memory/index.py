@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -29,6 +29,7 @@ class Index:
         self._counter = itertools.count()
         self._numbers: dict[str, int] = {}
         self._rows: dict[int, Row] = {}
+        self._digests: Counter[str] = Counter()
         self._words = BM25()
         self._vectors: defaultdict[str, Vectors] = defaultdict(Vectors)  # by embedder
 
@@ -50,6 +51,7 @@ class Index:
                     self._remove(row.id)
                     number = self._numbers[row.id] = next(self._counter)
                     self._rows[number] = row.replace(vector=None)
+                    self._digests[row.digest] += 1
                     self._words.add(number, row.text)
                     self._vectors[row.embedder].add(row.id, row.vector or b"")
             self.cursor = changes.cursor
@@ -58,8 +60,18 @@ class Index:
     def _remove(self, fact_id: str) -> None:
         if (number := self._numbers.pop(fact_id, None)) is not None:
             row = self._rows.pop(number)
+            self._digests[row.digest] -= 1
+            if not self._digests[row.digest]:
+                del self._digests[row.digest]
             self._words.remove(number, row.text)
             self._vectors[row.embedder].remove(fact_id)
+
+    def has(self, digest: str) -> bool:
+        with self._lock:
+            return digest in self._digests
+
+    def has_id(self, fact_id: str) -> bool:
+        return fact_id in self._numbers
 
     def newest_keys(self, count: int) -> list[str]:
         with self._lock:

@@ -9,19 +9,22 @@ import sys
 import threading
 import time
 import uuid
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
+from plainloop._util import caches
 from plainloop._util.aio import blocking, in_thread
 from plainloop._util.redaction import describe
 from plainloop._util.text import encodable, measure, plain
-from plainloop.errors import ModelError, SetupError, StoreError
+from plainloop.errors import ModelError, RunBusy, SetupError, Stop, StoreError
 from plainloop.memory.embedders import PROBE, Embedder
 from plainloop.memory.index import Index, add_rerank_scores
 from plainloop.memory.stores import open_store
-from plainloop.memory.stores.base import Fact, Row
+from plainloop.memory.stores.base import Row
 from plainloop.memory.words import Topic
 from plainloop.models.model import Model
+from plainloop.protocols import Fact
 
 MAX_CHARACTERS = 100_000  # of a fact; and of a query, the part that is read
 MAX_NAME = 500
@@ -31,6 +34,9 @@ MAX_RELEVANT = 10
 FACTS_HELD = 250_000  # in the indexes of all users together; an index counts for 100 more
 
 log = logging.getLogger("plainloop.memory")
+
+_in_use: "weakref.WeakSet[Memory]" = weakref.WeakSet()  # those that have built an index
+_in_use_lock = threading.Lock()
 
 
 class Memory:
@@ -42,6 +48,8 @@ class Memory:
             is by words alone.
         max_tokens: The most that recalled facts may add to a prompt.
     """
+
+    can_list = True
 
     def __init__(
         self,
@@ -101,10 +109,17 @@ class Memory:
             raise SetupError("Say what to forget, with a fact's id or user=.")
         owner, fact_id = _check_name("user", user) or None, _check_name("fact_id", fact_id) or None
         count = await self._store.remove(owner, fact_id)
-        if owner and not fact_id:
-            with self._lock:
-                self._indexes.pop(owner, None)
+        with _in_use_lock:
+            memories = list(_in_use)
+        for memory in memories:  # any of them may have read the same store
+            await memory._drop_forgotten(owner, fact_id)
+        caches.clear_all()
         return count
+
+    async def aknown(self, texts: Sequence[str], *, user: str | None = None) -> list[str]:
+        """List those of the texts that are facts of the user's."""
+        index = await self._index(_check_name("user", user))
+        return [text for text in texts if index.has(_digest(text))]
 
     async def afacts(self, *, user: str | None = None, limit: int | None = None) -> list[Fact]:
         """List the user's facts, newest first."""
@@ -135,6 +150,7 @@ class Memory:
     recall = blocking(arecall)
     relevant = blocking(arelevant)
     forget = blocking(aforget)
+    known = blocking(aknown)
     facts = blocking(afacts)
     keys = blocking(akeys)
     users = blocking(ausers)
@@ -180,8 +196,21 @@ class Memory:
 
         return await in_thread(choose)
 
+    async def _drop_forgotten(self, owner: str | None, fact_id: str | None) -> None:
+        """Take forgotten facts out of the indexes now, and not only at the next recall."""
+        with self._lock:
+            if fact_id is None:
+                self._indexes.pop(owner or "", None)
+                return
+            holders = [name for name, index in self._indexes.items() if index.has_id(fact_id)]
+        for holder in holders:
+            with contextlib.suppress(StoreError):  # then it is not the store that has forgotten
+                await self._index(holder)
+
     async def _index(self, owner: str) -> Index:
         """Return the owner's index, with all that any process has stored until now."""
+        with _in_use_lock:
+            _in_use.add(self)
         with self._lock:
             if (index := self._indexes.pop(owner, None)) is None:
                 index, held = Index(), sum(len(each) + 100 for each in self._indexes.values())
@@ -219,7 +248,7 @@ class Memory:
             except Exception as error:
                 # If the embedder works, it refuses a fact, which must not hold up the others.
                 transient = isinstance(error, ModelError) and error.kind == "transient"
-                if transient or isinstance(error, StoreError):
+                if transient or isinstance(error, StoreError | RunBusy | Stop):
                     raise
                 await embedder.embed([PROBE])
                 if half := len(batch) // 2:
@@ -242,7 +271,7 @@ def _fall_back_to_words() -> Iterator[None]:
     """Log an embedder's failure and go on, since words alone still find facts."""
     try:
         yield
-    except (SetupError, StoreError):
+    except (SetupError, StoreError, RunBusy):
         raise
     except Exception as error:
         log.warning("The embedder failed, so words stand in until it works. %s", describe(error))
@@ -261,11 +290,15 @@ def _make_rows(given: str | Iterable[str], key: str | None, source: str | None) 
         if not isinstance(text, str) or len(text) > MAX_CHARACTERS:
             raise SetupError(f"A fact must be a string of at most {MAX_CHARACTERS:,} characters.")
         if text := encodable(text).replace("\0", " ").strip():
-            digest = hashlib.sha256(plain(text).rstrip(".。! ").encode()).hexdigest()[:32]
+            digest = _digest(text)
             rows[digest] = Row(uuid.uuid4().hex[:16], digest, text, key, source, time.time())
     if key and len(rows) > 1:
         raise SetupError("A key names one fact: remember each text under its own key.")
     return list(rows.values())
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(plain(text).rstrip(".。! ").encode()).hexdigest()[:32]
 
 
 def _check_name(what: str, value: str | None) -> str:

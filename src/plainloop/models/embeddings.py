@@ -1,21 +1,27 @@
 """The /embeddings format."""
 
 import asyncio
+import functools
 
 import msgspec
 
 from plainloop._util.http import ErrorResponse, HttpClient
+from plainloop._util.text import measure
 from plainloop.errors import ModelError
+from plainloop.events import Requested
+from plainloop.messages import Usage
 from plainloop.models.errors import explain
 from plainloop.models.formats.endpoint import Endpoint
 from plainloop.models.keys import fetch_key
 from plainloop.models.model import Model
 from plainloop.models.providers import key_headers, resolve
+from plainloop.protocols import payer
 
 # Words can answer meanwhile, so a recall sits through no long wait.
 TIMEOUT = 30
 RETRIES = 2
 LONGEST_PAUSE = 5
+MARKER_TOKENS = 8  # that a model may put around each text
 
 
 class _Item(msgspec.Struct):
@@ -23,12 +29,18 @@ class _Item(msgspec.Struct):
     index: int = 0
 
 
+class _Usage(msgspec.Struct):
+    prompt_tokens: int | None = None
+    total_tokens: int | None = None
+
+
 class _Answer(msgspec.Struct):
     data: list[_Item]
+    usage: _Usage | None = None
 
 
 async def embed(model: Model, texts: list[str]) -> list[list[float]]:
-    """Return a vector for each text, or raise ModelError."""
+    """Return a vector for each text, or raise ModelError. Inside a run, that run pays."""
     endpoint = resolve(model.name, model.base_url, model.api_key)
     url = endpoint.url.with_path(f"{endpoint.url.path.rstrip('/')}/embeddings", keep_query=True)
     options = {"model": endpoint.model, **model.options}
@@ -37,11 +49,26 @@ async def embed(model: Model, texts: list[str]) -> list[list[float]]:
     size = 256 if url.host == "api.openai.com" else 10  # DashScope refuses 11
     vectors = []
     for start in range(0, len(texts), size):
-        body = msgspec.json.encode(options | {"input": texts[start : start + size]})
-        answer = await _post_with_retries(client, body, model, endpoint)
-        items = msgspec.json.decode(answer, type=_Answer).data
+        batch = texts[start : start + size]
+        body = msgspec.json.encode(options | {"input": batch})
+        send = functools.partial(_send, client, body, model, endpoint)
+        if pay := payer.get():
+            bound = sum(measure(text).bound + MARKER_TOKENS for text in batch)
+            wanted = Requested(bound, 0, None, model=await model.prepare())
+            items = await pay("embedding", wanted, send)
+        else:
+            items, _ = await send()
         vectors += [item.embedding for item in sorted(items, key=lambda item: item.index)]
     return vectors
+
+
+async def _send(
+    client: HttpClient, body: bytes, model: Model, endpoint: Endpoint, _: Requested | None = None
+) -> tuple[list[_Item], Usage | None]:
+    posted = await _post_with_retries(client, body, model, endpoint)
+    answer = msgspec.json.decode(posted, type=_Answer)
+    tokens = answer.usage and (answer.usage.prompt_tokens or answer.usage.total_tokens)
+    return answer.data, Usage(tokens, 0) if tokens else None
 
 
 async def _post_with_retries(

@@ -74,6 +74,8 @@ def _genai_rates(endpoint: Endpoint) -> tuple[Rate, ...]:
         return ()
     prices = entry.get_prices(datetime.now(UTC))
     kinds = [prices.input_mtok, prices.output_mtok, prices.cache_read_mtok, prices.cache_write_mtok]
+    if kinds[1] is None and "embed" in entry.id:  # it writes no tokens
+        kinds[1] = 0
     if None in kinds[:2]:
         return ()
     starts = {0} | {tier.start for kind in kinds for tier in getattr(kind, "tiers", ())}

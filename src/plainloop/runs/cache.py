@@ -5,6 +5,7 @@ This only saves time. The journal has the truth, and `load.py` checks each state
 
 import threading
 
+from plainloop._util import caches
 from plainloop.events import Started
 from plainloop.state import State
 
@@ -49,6 +50,7 @@ def turn_before(started: Started) -> State | None:
     return state if state and state.started.turn + 1 == started.turn else None
 
 
+@caches.register
 def clear() -> None:
     """Forget every state. Those of a thread's later turns hold the text of a deleted run too."""
     with _lock:

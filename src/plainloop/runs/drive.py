@@ -4,10 +4,14 @@ import asyncio
 import contextlib
 import contextvars
 import logging
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from plainloop import budget, gate
+from plainloop._util.aio import blocked_loops
 from plainloop._util.redaction import describe
 from plainloop._util.text import encodable
+from plainloop.charges import pay_for
 from plainloop.errors import RunBusy, Stop, StoreError
 from plainloop.events import (
     Budget,
@@ -17,10 +21,13 @@ from plainloop.events import (
     Ended,
     Goal,
     Queued,
+    Requested,
     Resumed,
     Started,
 )
 from plainloop.loop import loop
+from plainloop.messages import Usage
+from plainloop.protocols import payer
 from plainloop.run import Run
 from plainloop.runs import cache
 from plainloop.runs.linking import reply_records
@@ -28,6 +35,8 @@ from plainloop.runs.summary import summarize
 from plainloop.state import UNKNOWN, State
 
 log = logging.getLogger("plainloop")
+
+T = TypeVar("T")
 
 CANCEL_POLL_SECONDS = 1.5  # for word from another process; a write always looks first
 WRITE_GRACE_SECONDS = 60  # past max_seconds, for a write whose tool has no timeout
@@ -75,7 +84,7 @@ async def run_to_end(run: Run) -> Stop | None:
     watchdog = Watchdog(run, deadline)
     outer = driving.set(run.top.state.id)
     try:
-        async with deadline:
+        async with deadline, _SideWork(run):
             for extension in () if state.closed else run.config.extensions:
                 await extension.before(run)
             outcome = await loop(run)
@@ -98,6 +107,38 @@ async def run_to_end(run: Run) -> Stop | None:
     if state.started.thread is not None or not state.is_final:
         cache.keep(state)
     return stop
+
+
+class _SideWork:
+    """While the loop runs, the run is the `payer` of other requests, and may have tasks."""
+
+    def __init__(self, run: Run) -> None:
+        self._run: Run | None = run
+        self._loop = asyncio.get_running_loop()
+
+    async def __aenter__(self) -> None:
+        self._outer = payer.set(self)
+
+    async def __aexit__(self, *_: object) -> None:
+        run, self._run = self._run, None  # a task that outlives the run no longer works for it
+        payer.reset(self._outer)
+        if run and run.tasks:
+            await run.cancel_tasks()
+
+    async def __call__(
+        self,
+        purpose: str,
+        wanted: Requested,
+        send: Callable[[Requested], Awaitable[tuple[T, Usage | None]]],
+    ) -> T:
+        if self._run is None or self._loop in blocked_loops.get():
+            value, _ = await send(wanted)
+            return value
+        paying = pay_for(self._run, purpose, wanted, send)
+        if asyncio.get_running_loop() is self._loop:
+            return await paying
+        # A blocking tool has called from its thread, and only the run's loop may change the run.
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(paying, self._loop))
 
 
 async def _after_answer(run: Run) -> None:

@@ -117,8 +117,8 @@ async def chat(visit: RequestContext, asked: View) -> Response:
 
 
 async def memory(visit: RequestContext, asked: View) -> Response:
-    kept = visit.agent.memory
-    if not hasattr(kept, "afacts"):
+    kept = visit.agent.fact_memory
+    if kept is None or not kept.can_list:
         return _page(visit, "memory", asked=asked, facts=None)
     if asked.search:
         facts = await kept.arecall(asked.search, FACTS_SHOWN, user=asked.user)

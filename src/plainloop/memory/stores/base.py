@@ -1,18 +1,10 @@
-"""What a fact is, and what a store of facts does."""
+"""How a fact is stored, and what a store of facts does."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from plainloop.messages import Value
-
-
-class Fact(Value, frozen=True, omit_defaults=False):
-    id: str
-    text: str
-    score: float = 0.0  # higher is better; it compares only the facts of one recall
-    source: str | None = None  # the run that it was learnt in
-    created: float = 0.0  # when it was last said, in seconds since 1970
-    key: str | None = None
+from plainloop.protocols import Fact
 
 
 class Row(Value, frozen=True, gc=False):
