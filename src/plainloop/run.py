@@ -160,7 +160,7 @@ class Effects:
     ) -> Awaitable[AnEvent]:
         return look()
 
-    async def perform(
+    async def change(
         self, run: "Run", kind: type[AnEvent], act: Callable[[], Awaitable[AnEvent]]
     ) -> AnEvent | None:
         return None if self.is_rehearsal else await act()
@@ -303,7 +303,7 @@ class Run:
         self.record(event)
         return event
 
-    async def perform(
+    async def change(
         self, kind: type[AnEvent], act: Callable[[], Awaitable[AnEvent]]
     ) -> AnEvent | None:
         """Change the world, and record what was done. A replay or an evaluation skips it.
@@ -311,7 +311,7 @@ class Run:
         A crash before the next commit loses the event, so `act` must be safe to do twice.
         """
         await self.commit()
-        event = await self.config.effects.perform(self, kind, act)
+        event = await self.config.effects.change(self, kind, act)
         if event is not None:
             self.record(event)
         return event

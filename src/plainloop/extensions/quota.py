@@ -82,9 +82,8 @@ class Quota(Extension[None]):
         await asyncio.sleep(random.uniform(0.01, 0.05))
         other = random.choice(list(account.reserved))
         run_id, _, ticket = other.partition(" ")
-        is_left_over = (
-            run_id == run.state.id and ticket and not ticket.startswith(run.ticket_prefix)
-        )
+        is_older = ticket and not ticket.startswith(run.ticket_prefix)
+        is_left_over = is_older and run_id == run.state.id  # from before a crash
         # Its request may have been billed in full.
         if is_left_over or not await run.config.journal.is_held(run_id):
             await self._close_reservation(run, other, None)

@@ -245,8 +245,8 @@ async def case(context: RequestContext) -> Response:
 
 async def forget(context: RequestContext) -> Json:
     """Delete a remembered fact for good."""
-    memory, fact_id = context.agent.memory, context.request.path_params["fact"]
-    return {"changed": hasattr(memory, "aforget") and bool(await memory.aforget(fact_id))}
+    memory, fact_id = context.agent.fact_memory, context.request.path_params["fact"]
+    return {"changed": memory is not None and bool(await memory.aforget(fact_id))}
 
 
 def _filters(asked: RunListing | ItemListing) -> Any:

@@ -1,6 +1,6 @@
 """The runs of a user that nothing was learned from, for their next run to make up for.
 
-It is one shared value in the journal's store, and holds only ids. So a deleted run's words are gone.
+It is one shared value in the journal's store. It holds only ids, so deleting a run is enough.
 """
 
 from collections.abc import Collection

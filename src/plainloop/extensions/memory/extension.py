@@ -79,10 +79,14 @@ class Remembering(Extension[Progress]):
             return
         is_new = not run.folded(self).recalled and conversation.messages[-1].source == "goal"
         told = recall.facts_told(conversation)
-        if is_new or told:
+        if not (is_new or told):
+            return
+        try:
             recalled = await run.observe(Recalled, lambda: self._look(run, told, is_new=is_new))
-            for correction in recall.corrections(recalled, told):
-                run.record(correction)
+        except LookupError:  # a replay, of a run that did not look here
+            return
+        for correction in recall.corrections(recalled, told):
+            run.record(correction)
 
     def on_request(self, run: Run) -> None:
         if _learns(run) and _has_room_to_spare(run):
@@ -98,7 +102,7 @@ class Remembering(Extension[Progress]):
         else:
             found = await self._extract_after(run)
             facts, failed = found or (), found is None
-        await run.perform(
+        await run.change(
             Remembered, lambda: self._store(run, facts, failed=failed, timed_out=timed_out)
         )
 
@@ -108,7 +112,7 @@ class Remembering(Extension[Progress]):
         """Read all that the run needs from the memory, and from the backlog."""
         state, user = run.state, run.context.user
         assert state.goal
-        recalled = Recalled((), beside=isinstance(run.model, Model) and not run.model.embedded)
+        recalled = Recalled((), beside=_can_extract_beside(run))
         try:
             forgotten = await recall.find_forgotten(self.memory, user, told)
             recalled = recalled.replace(forgotten=forgotten)
@@ -221,6 +225,11 @@ def _is_anonymous_client(run: Run) -> bool:
 def _learns(run: Run) -> bool:
     """Tell whether the run has a user's words to learn from. A sub-agent's goal is a model's."""
     return bool(run.state.goal) and not (run.state.started.parent or _is_anonymous_client(run))
+
+
+def _can_extract_beside(run: Run) -> bool:
+    is_hosted = isinstance(run.model, Model) and not run.model.embedded
+    return is_hosted and not run.config.effects.is_rehearsal
 
 
 def _has_room_to_spare(run: Run) -> bool:
