@@ -16,7 +16,8 @@ from plainloop.evals import wording
 from plainloop.evals.cases import Case, RecallCase
 from plainloop.evals.files import Cases, File, read_cases
 from plainloop.evals.isolation import Rehearsal, team_of, unlogged
-from plainloop.extensions.memory import MAX_FACT_TOKENS, OTHER_MEMORY_TOKENS, Remembering
+from plainloop.extensions.memory import Remembering
+from plainloop.extensions.memory.extraction import MAX_FACT_TOKENS
 from plainloop.extensions.subagents import Delegate
 from plainloop.flow import Flow
 from plainloop.guards import GuardFunction, Guards, as_guards
@@ -274,9 +275,9 @@ async def _memory(team: Team, recall_cases: int) -> list[Check]:
     ]
     uncapped, logs, untested = [], [], []
     for memory in memories:
-        if getattr(memory, "max_tokens", OTHER_MEMORY_TOKENS) > MAX_MEMORY_TOKENS:
+        if memory.max_tokens > MAX_MEMORY_TOKENS:
             uncapped.append(f"Give the memory max_tokens={MAX_MEMORY_TOKENS} or less.")
-        if not hasattr(memory, "afacts"):  # one of the user's own cannot be listed or copied
+        if not memory.can_list:  # one of the user's own cannot be listed or copied
             continue
         for user in [None, *(await memory.ausers())[:100]]:
             logs += [

@@ -14,7 +14,7 @@ from plainloop.evals.isolation import as_returned
 from plainloop.evals.recall import like_memory
 from plainloop.evals.script import Script
 from plainloop.evals.shared_budget import PaidRehearsal, SharedBudget
-from plainloop.events import Asked, CallStarted, Decided, Event
+from plainloop.events import Asked, CallStarted, Decided, Event, Remembered
 from plainloop.execute import finish
 from plainloop.extensions.subagents import Delegate
 from plainloop.journal import open_journal
@@ -89,6 +89,11 @@ class Stage(PaidRehearsal):
                 self._filled.add(key)
                 await memory.aremember(self._facts, user=run.context.user)
         return await look()
+
+    async def change(
+        self, run: Run, kind: type[AnEvent], act: Callable[[], Awaitable[AnEvent]]
+    ) -> AnEvent | None:
+        return await act() if kind is Remembered else None  # the memory is a throwaway
 
     async def complete(self, run: Run, request: Request, on_text: OnText | None) -> Reply:
         reply = await super().complete(run, request, on_text)
