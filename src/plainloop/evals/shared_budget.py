@@ -23,7 +23,7 @@ class SharedBudget:
         self.was_reached = False
         self._dearest = 0.0  # the most that one request reserves
         self._reservations = budget.Reservations()
-        self._reserved: dict[Run, float] = {}
+        self._reserved: dict[tuple[Run, str], float] = {}  # by run and ticket
 
     def covers(self, requests: int) -> bool:
         return self.cents + requests * self._dearest <= self.ceiling.max_cost_cents
@@ -38,7 +38,8 @@ class SharedBudget:
 
     async def reserve(self, run: Run, wanted: Requested) -> Requested:
         """Cut a request to the money that is left and hold that, or raise Stop."""
-        model = run.state.conversation.model
+        model = wanted.model or run.state.conversation.model
+        holder = run, wanted.ticket
 
         def cut(request: Requested) -> Requested:
             spent = Spent(bound_cents=self.cents + sum(self._reserved.values()))
@@ -49,17 +50,19 @@ class SharedBudget:
         except Stop:
             self.was_reached = True
             raise Stop(OUT_OF_MONEY, "quota") from None
-        self._reserved[run] = granted.max_cents or 0
-        self._reservations.hold(run)
-        self._dearest = max(self._dearest, self._reserved[run])
+        self._reserved[holder] = granted.max_cents or 0
+        self._reservations.hold(holder)
+        self._dearest = max(self._dearest, self._reserved[holder])
         self.unpriced |= not model.rates
         return granted
 
-    def settle(self, run: Run, cents: float) -> None:
-        reserved = self._reserved.pop(run, None)
+    def settle(self, run: Run, request: Requested, cents: float) -> None:
+        holder = run, request.ticket
+        reserved = self._reserved.pop(holder, None)
         if reserved is not None:
-            self.cents += reserved if run.state.request else cents  # it may have been cut off
-            self._reservations.release(run)
+            was_cut_off = run.state.request and not request.ticket
+            self.cents += reserved if was_cut_off else cents
+            self._reservations.release(holder)
 
 
 class _Payer(Extension[None]):
@@ -76,8 +79,8 @@ class _Payer(Extension[None]):
             self.went_short = True
             raise
 
-    async def settle(self, run: Run, cents: float) -> None:
-        self.shared_budget.settle(run, cents)
+    async def settle(self, run: Run, request: Requested, cents: float) -> None:
+        self.shared_budget.settle(run, request, cents)
 
 
 class PaidRehearsal(Rehearsal):

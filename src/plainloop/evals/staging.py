@@ -14,7 +14,7 @@ from plainloop.evals.isolation import as_returned
 from plainloop.evals.recall import like_memory
 from plainloop.evals.script import Script
 from plainloop.evals.shared_budget import PaidRehearsal, SharedBudget
-from plainloop.events import Asked, CallStarted, Decided, Event, Remembered
+from plainloop.events import Asked, CallStarted, Decided, Event, Recalled, Remembered
 from plainloop.execute import finish
 from plainloop.extensions.subagents import Delegate
 from plainloop.journal import open_journal
@@ -88,7 +88,11 @@ class Stage(PaidRehearsal):
             if self._facts and key not in self._filled:
                 self._filled.add(key)
                 await memory.aremember(self._facts, user=run.context.user)
-        return await look()
+        seen = await look()
+        if isinstance(seen, Recalled) and run.state.resumed:
+            # A run that is tried again from a step had its facts from the real memory.
+            return seen.replace(forgotten=())
+        return seen
 
     async def change(
         self, run: Run, kind: type[AnEvent], act: Callable[[], Awaitable[AnEvent]]
