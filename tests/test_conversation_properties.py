@@ -6,10 +6,13 @@ A failure prints its story. To search further: STORIES=5000 pytest THIS_FILE
 
 import asyncio
 import contextlib
+import contextvars
+import functools
 import os
 import random
 import urllib.error
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from ledger import Approved, Choice, Ledger
@@ -21,10 +24,12 @@ from plainloop import (
     Approval,
     Call,
     Context,
+    Handoff,
     ModelError,
     ModelInfo,
     Rate,
     Reply,
+    RunBusy,
     SetupError,
     StoreError,
     ToolError,
@@ -65,6 +70,8 @@ FAILURES = [
     (asyncio.CancelledError, "unknown"),
 ]
 STORE_WRITES = "append claim post close_mailbox deliver expect postpone discard swap"
+
+actor = contextvars.ContextVar("actor")
 
 
 class Customer:
@@ -107,7 +114,8 @@ class Story:
         names = ["ann", "bo"][: self.random.randint(1, 2)]
         self.customers = [Customer(name, self.random.choice(styles)) for name in names]
         # A story with few tools has the same ones meet often.
-        self.names = self.random.sample([*MARKS, "pay", "look", "ask_user", "clerk", "clerk"], 4)
+        self.names = self.random.sample([*MARKS, "pay", "look", "ask_user"], 3)
+        self.names += self.random.sample(["clerk", "clerk", "transfer_to_billing", "none"], 2)
         self.window = self.random.choice([None, None, None, 4000])
         self.bad_luck = self.random.choice([0.1, 0.3])
 
@@ -116,16 +124,20 @@ class Story:
         self.outcomes = {}  # by call id: an attempt, and what it told a process that may yet die
         self.prompts = {}  # by run and seq
         self.cards = {}  # when each item was first listed
-        self.deciding = None
         self.jobs = {}  # by key: the first value that was delivered, if any
         self.notified = set()
         self.writes_left = None  # before the process dies
-        self.task = None
+        self.is_racing = False
 
         self.journal = open_journal(store)
         for name in STORE_WRITES.split():
             setattr(self.journal, name, self.mortal(getattr(self.journal, name)))
         self.restart()
+
+    @property
+    def me(self):
+        """Return the notes of the step that this task belongs to, since steps may race."""
+        return actor.get()
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -141,27 +153,32 @@ class Story:
         self.outcomes = {}
         tools = [self.write(name, marks) for name, marks in MARKS.items()]
         tools += [tool(self.look, read_only=True), toolbox.ask_user]
-        clerk = Agent(name="clerk", tools=tools)
-        self.agent = Agent(
-            self, name="shop", tools=[*tools, clerk], store=self.journal, notify=self.notify
-        )
+        tools += [Agent(name="clerk", tools=tools), Handoff(Agent(name="billing", tools=tools))]
+        self.agent = Agent(self, name="shop", tools=tools, store=self.journal, notify=self.notify)
 
     def mortal(self, write):
         async def write_unless_dead(*arguments, **options):
             if self.writes_left == 0:
                 raise StoreError("The process has died.")
+            await self.dawdle()
             result = await write(*arguments, **options)
             for event in arguments[0] if write.__name__ == "append" else ():
                 self.note(event)
             if write.__name__ == "post" and result and arguments[0].kind == "message":
-                self.ledger.messages.append((arguments[0].run_id, self.sending, self.ledger.now()))
-            if write.__name__ == "deliver" and self.jobs[self.delivering[0]] is None:
-                self.jobs.update([self.delivering])
+                # One that races with the run may come just after its last look.
+                at = 0 if self.is_racing else self.ledger.now()
+                self.ledger.messages.append((arguments[0].run_id, self.me.sending, at))
+            if write.__name__ == "deliver" and self.jobs[self.me.delivering[0]] is None:
+                self.jobs.update([self.me.delivering])
             if self.writes_left:
                 self.writes_left -= 1
             return result
 
         return write_unless_dead
+
+    async def dawdle(self):
+        for _ in range(self.random.choice([0, 1, 5, 30]) if self.is_racing else 0):
+            await asyncio.sleep(0)
 
     def note(self, event):
         """Keep track of which run and call is at work, and of what has outlived the process."""
@@ -172,13 +189,13 @@ class Story:
                 self.tops[event.run_id] = self.tops.get(event.parent, event.run_id)
                 ledger.begun[event.run_id] = ledger.now()
             case events.Requested():
-                self.requested = event
+                self.me.requested = event
             case events.CallStarted():
-                self.started = event
+                self.me.started = event
             case events.CallFinished() | events.Asked() if event.call_id in self.outcomes:
                 ledger.learn(*self.outcomes.pop(event.call_id))
-            case events.Decided(by=str(by)) if self.deciding and by == self.deciding[0]:
-                self.note_decision(*self.deciding[1:])
+            case events.Decided(by=str(by)) if self.me.deciding and by == self.me.deciding[0]:
+                self.note_decision(*self.me.deciding[1:])
             case events.Ended(outcome="done") if self.tops.get(event.run_id) == event.run_id:
                 started = next(e for e in self.events_of(event.run_id, events.Started))
                 ledger.answers.append((started.user, ledger.now()))
@@ -198,37 +215,38 @@ class Story:
 
     async def attempt(self, what, work):
         """Make one call into plainloop. Return None if it is cancelled or its process dies."""
-        if self.chance(self.bad_luck / 2):
+        if self.chance(self.bad_luck / 2) and not self.is_racing:
             self.writes_left = self.random.randint(0, 14)
         self.log.append(f"{what}; writes left: {self.writes_left}")
-        self.task = asyncio.ensure_future(work)
-        done, _ = await asyncio.wait([self.task], timeout=HANG_SECONDS)
+        self.me.task = asyncio.ensure_future(work)
+        done, _ = await asyncio.wait([self.me.task], timeout=HANG_SECONDS)
         assert done, "it hangs"
-        self.has_died = self.writes_left == 0
+        self.me.has_died = self.writes_left == 0
         self.writes_left = None
-        if self.has_died:
+        if self.me.has_died:
             self.log.append("  the process died")
             self.restart()
-        if self.task.cancelled() or (self.has_died and self.task.exception()):
+        if self.me.task.cancelled() or (self.me.has_died and self.me.task.exception()):
             return None
-        self.log.append(f"  {self.task.result()!r}")
-        return self.task.result()
+        self.log.append(f"  {self.me.task.result()!r}")
+        return self.me.task.result()
 
     async def interfere(self, run_id):
         """Let something happen while the run waits for the model or a tool."""
+        await self.dawdle()
         if self.chance(self.bad_luck / 3):
             with contextlib.suppress(StoreError):
                 await self.tell(run_id)
         if self.chance(self.bad_luck / 8):
             self.log.append("  the task is cancelled")
-            self.task.cancel()
+            self.me.task.cancel()
             await asyncio.sleep(HANG_SECONDS)
 
     async def tell(self, run_id):
-        self.sending = self.unique("sent")
-        is_accepted = await self.agent.asend(run_id, self.sending)
-        self.log.append(f"  send {self.sending} to {run_id}: {is_accepted}")
-        is_posted = any(text == self.sending for _, text, _ in self.ledger.messages)
+        self.me.sending = self.unique("sent")
+        is_accepted = await self.agent.asend(run_id, self.me.sending)
+        self.log.append(f"  send {self.me.sending} to {run_id}: {is_accepted}")
+        is_posted = any(text == self.me.sending for _, text, _ in self.ledger.messages)
         self.ledger.require(is_accepted == is_posted, "send gave the wrong answer")
 
     # The tools.
@@ -238,7 +256,7 @@ class Story:
 
     def write(self, name, marks):
         async def write(order: str, amount: int, context: Context):
-            call_id, run_id = self.started.call_id, self.tops[self.started.run_id]
+            call_id, run_id = self.me.started.call_id, self.tops[self.me.started.run_id]
             key = context.idempotency_key
             arguments = {"order": order, "amount": amount}
             attempt = self.ledger.start(
@@ -264,8 +282,8 @@ class Story:
         return tool(write, name=name, retries=0, **marks)
 
     async def give(self, key):
-        self.delivering = key, self.unique("value")
-        return await self.agent.adeliver(*self.delivering)
+        self.me.delivering = key, self.unique("value")
+        return await self.agent.adeliver(*self.me.delivering)
 
     # The model.
 
@@ -273,9 +291,9 @@ class Story:
         return ModelInfo("story", (Rate(0, 0),), self.window, max_output=300)
 
     async def complete(self, request, on_text):
-        run_id, at = self.requested.run_id, self.ledger.now()
-        self.prompts[run_id, self.requested.seq] = as_sent(request)
-        if self.requested.aside:
+        run_id, at = self.me.requested.run_id, self.ledger.now()
+        self.prompts[run_id, self.me.requested.seq] = as_sent(request)
+        if self.me.requested.aside:
             return Reply("A summary.")
         self.check_request(run_id, request)
         await self.interfere(self.tops[run_id])
@@ -292,10 +310,13 @@ class Story:
     def choose(self, request, at):
         """Make a call. There are so few that it is often a retry, or a rewording."""
         offered = {spec.name for spec in request.tools}
-        name = self.random.choice([each for each in [*self.names, "withdraw"] if each in offered])
+        names = [*self.names, "withdraw", "transfer_to_shop"]
+        name = self.random.choice([each for each in names if each in offered])
         amount = self.random.choice([1, 1, "1", 1.0, 2])
         arguments = {
             "clerk": {"task": "See to it."},
+            "transfer_to_billing": {},
+            "transfer_to_shop": {},
             "ask_user": {"question": self.unique("question")},
             "withdraw": {"call_id": self.random.choice([*self.ledger.choices, "none"][-6:])},
         }.get(name, {"order": self.random.choice("AAB"), "amount": amount})
@@ -309,7 +330,7 @@ class Story:
         except AssertionError as error:
             self.ledger.faults.append(f"an invalid request: {error}")
         heard = [message.text for message in request.messages if message.source == "sent"]
-        sent = [text for to, text, _ in self.ledger.messages if to == run_id]
+        sent = [text for to, text, at in self.ledger.messages if to == run_id and at]
         self.ledger.require(len(set(heard)) == len(heard), f"a message came twice: {heard}")
         self.ledger.require([each for each in heard if each in sent] == sent, f"unheard: {sent}")
 
@@ -325,7 +346,7 @@ class Story:
             options["key"] = self.unique("key")
         what = f"{customer.name} ({customer.style}) says {goal} with {options.get('key')}"
         result = await self.attempt(what, self.agent.arun(goal, **options))
-        while not result and self.has_died and "key" in options:
+        while not result and self.me.has_died and "key" in options:
             result = await self.attempt("the client retries", self.agent.arun(goal, **options))
         customer.hear(goal, result)
         if result and "key" in options:
@@ -343,6 +364,7 @@ class Story:
         if not (items := await self.agent.apending()):
             return
         item = self.random.choice(items)
+        self.cards.setdefault(item, self.ledger.now())
         verdicts = {
             "approval": ["approve", "approve", "approve", "deny"],
             "in_doubt": ["approve", "results", "deny"],
@@ -351,12 +373,14 @@ class Story:
 
     async def decide_on(self, item, verdict):
         by = self.unique("person")
-        self.deciding = by, item, verdict, self.ledger.now()
+        self.me.deciding = by, item, verdict, self.ledger.now()
         decision = {verdict: {item: None if verdict == "approve" else "So be it."}}
         what = f"{verdict} {item.kind} {item.id} of {item.run_id} for {item.approver}"
         result = await self.attempt(what, self.agent.aresume(item.run_id, by=by, **decision))
         if result:
             assert item not in await self.agent.apending(), "a decision was not taken"
+        if self.is_racing:  # the other's decision may have come first
+            return
         if result and verdict == "approve" and result.outcome == "done" and not result.pending:
             self.check_it_was_carried_out(call_id_of(item), by)
 
@@ -369,7 +393,7 @@ class Story:
         still_open = await self.agent.apending()
         if closed := [item for item in self.cards if item not in still_open]:
             item = self.random.choice(closed)
-            self.deciding = None  # so the ledger takes whatever this starts for unapproved
+            # The ledger is not told, and so takes whatever this starts for unapproved.
             with contextlib.suppress(SetupError):  # it was withdrawn
                 what = f"click late on {item.id} of {item.run_id}"
                 await self.attempt(what, self.agent.aresume(item.run_id, approve=item))
@@ -408,14 +432,36 @@ class Story:
     async def deploy(self):
         self.restart()
 
+    async def race(self):
+        """Have several things happen at once. Whoever comes too late is told so."""
+        steps = [self.send, self.cancel]
+        # Only a thread makes the runs of a conversation take turns.
+        if all(customer.style == "thread" for customer in self.customers):
+            steps += [self.decide, self.decide, self.deliver, self.resume]
+        for customer in self.customers:
+            write = functools.partial(self.write_a_message, customer)
+            steps += [write] * (2 if customer.style == "thread" else 1)
+        self.log.append("a race begins")
+        self.is_racing = True
+        racers = map(self.take, self.random.sample(steps, 3))
+        for error in await asyncio.gather(*racers, return_exceptions=True):
+            if error and not isinstance(error, RunBusy | SetupError):
+                raise error
+        self.is_racing = False
+        self.log.append("the race is over")
+
+    async def take(self, step):
+        actor.set(SimpleNamespace(deciding=None))
+        await step()
+
     async def tell_it(self):
         steps = [self.write_a_message] * 6 + [self.decide] * 6 + [self.send, self.deliver] * 2
         steps += [self.repeat_a_request, self.click_late, self.cancel, self.resume]
-        steps += [self.work_off_due_mail, self.deploy]
+        steps += [self.work_off_due_mail, self.deploy, self.race, self.race]
         for step in [self.write_a_message, *self.random.choices(steps, k=STEPS)]:
-            await step()
+            await self.take(step)
             await self.check_items()
-        await self.wind_up()
+        await self.take(self.wind_up)
         await self.check_prompts()
         await self.check_mail()
 

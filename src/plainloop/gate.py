@@ -57,7 +57,7 @@ async def next_calls(run: Run) -> list[ValidatedCall]:
     allowed: list[ValidatedCall] = []
     blocked = False  # calls keep their order; we look ahead only to open all items at once
     for call in list(run.state.open_calls.values()):
-        tool = run.toolset.tools.get(call.call.name)
+        tool = run.tool_of(call)
         if allowed and not (allowed[0].tool.read_only and tool and tool.read_only):
             break  # a write runs alone
         if call.in_doubt and not (call.waiting or is_safe_to_repeat(call, tool)):

@@ -90,7 +90,7 @@ async def _end_wait(run: Run, call: CallState, mail: Mail) -> None:
     body = mail.body
     if body is None:  # a delivery may yet win the race for the key
         body = (await run.config.journal.deliver(item.key, TIME_IS_UP)).body
-    tool = run.toolset.tools.get(call.call.name)
+    tool = run.tool_of(call)
     if body:
         result = await success(call, tool, msgspec.json.decode(body))
         result = result.replace(untrusted=tool is None or tool.untrusted)

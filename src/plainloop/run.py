@@ -182,6 +182,7 @@ class RunConfig(NamedTuple):
     stream: Stream | None = None
     parent: "Run | None" = None
     prefix: str = ""  # of the ids of its items, as the top run's callers know them
+    former_tools: Mapping[str, Tool] = {}  # of the agents that may have had its conversation
 
 
 class Team:
@@ -260,10 +261,15 @@ class Run:
                 for event in announced:
                     await self._announce(event)
 
+    def tool_of(self, call: CallState) -> Tool | None:
+        """Find a call's tool. A doubt may be run again after its agent has handed the run over."""
+        tool = self.toolset.tools.get(call.call.name)
+        return tool or (self.config.former_tools.get(call.call.name) if call.started else None)
+
     def ask(self, call: CallState, kind: events.ItemKind, why: str, **details: Any) -> None:
         """Open an item about a call."""
         item_id = items.next_item_id(self.state, call, doubt=kind == "in_doubt")
-        tool = self.toolset.tools.get(call.call.name)
+        tool = self.tool_of(call)
         top = self.top.state
         asked = events.Asked(
             id=item_id,

@@ -9,11 +9,14 @@ from collections import Counter
 from pathlib import Path
 
 import crashing_app
+import crashing_talk
+import processes
 import pytest
+from brain import until
 from provider import call
 
 from plainloop import Agent, RunBusy, StoreError, tool
-from plainloop.events import CallFinished
+from plainloop.events import Asked, CallFinished
 
 posix = pytest.mark.skipif(os.name == "nt", reason="it uses POSIX signals, limits or fork")
 PRELUDE = "import os, sys, time; from plainloop import Agent, Model, StoreError, tool\n"
@@ -91,6 +94,41 @@ def test_a_kill_at_any_point_loses_nothing_and_repeats_nothing(
             assert not isinstance(event, CallFinished) or counts[event.text] == before[event.text]
     assert point > 40
     assert doubts
+
+
+def test_a_kill_at_any_point_of_a_conversation_loses_no_message_delivery_or_notification(
+    tmp_path, monkeypatch
+):
+    for module, name, value in crashing_talk.HASTE:
+        monkeypatch.setattr(module, name, value)
+    for point in itertools.count(1):
+        (tmp_path / str(point)).mkdir()
+        monkeypatch.chdir(tmp_path / str(point))
+        process = processes.start(crashing_talk.talk_until_killed, point)
+        process.join()
+        if process.exitcode == 0:
+            break
+        assert process.exitcode != 1, "it failed by itself"
+
+        with crashing_talk.build() as agent:
+            result = crashing_talk.talk(agent)  # every client simply tries again
+            events = agent.events(result.id)
+            assert (result.answer, agent.pending()) == ("All done.", [])
+            assert [run.goal for run in agent.runs()] == ["Order A.", "How long?", "Go."]
+            assert [action.result for action in result.actions] == ["a file", "Order A.", "refund"]
+
+            def is_everyone_told(events=events, run_id=result.id):
+                agent.resume(run_id)
+                items = [event for event in events if isinstance(event, Asked)]
+                return {f"told of {item.id}" for item in items} <= set(effects())
+
+            until(is_everyone_told)
+        counts = Counter(effects())
+        heard = [message["content"] for message in result.messages].count("Thanks.")
+        assert counts["accepted"] <= heard <= counts["sending"]
+        assert counts["refund"] == 1
+        assert len([line for line in counts if line.startswith("export")]) == 1  # under one key
+    assert point > 60
 
 
 def test_a_live_process_keeps_its_run_and_a_dead_one_does_not(provider):

@@ -4,7 +4,7 @@ import pytest
 from brain import Bank, Gateway, Obedient, orders
 from stores import *  # noqa: F403
 
-from plainloop import Agent, Approval, ModelError, StoreError, Wait, tool, toolbox
+from plainloop import Agent, Approval, Handoff, ModelError, StoreError, Wait, tool, toolbox
 from plainloop.runs import cache
 from plainloop.state import WAITING
 from plainloop.testing import ScriptedModel, call
@@ -99,6 +99,19 @@ def test_an_approval_runs_the_doubt_of_a_sub_agent_that_gave_up():
     done = agent.run(orders(call("clerk", task=task)))
     assert agent.resume(done.id, approve=done.pending).pending == []
     assert (bank.paid, len(set(bank.keys))) == (["A", "A"], 1)
+
+
+@pytest.mark.parametrize("handed_back", [False, True])
+def test_a_doubt_can_be_run_again_after_its_agent_has_handed_over(handed_back):
+    bank = Bank(Gateway(504))
+    if handed_back:
+        agent = Agent(bank.model, name="desk", tools=[Handoff(bank.agent(name="billing"))])
+        done = agent.run(orders(call("transfer_to_billing"), REFUND, call("transfer_to_desk")))
+    else:
+        agent = bank.agent(Handoff(Agent(name="billing")))
+        done = agent.run(orders(REFUND, call("transfer_to_billing")))
+    assert agent.resume(done.id, approve=done.pending).pending == []
+    assert bank.paid == ["A", "A"]
 
 
 def test_a_crash_while_cancelling_leaves_no_run_that_waits_for_nothing(monkeypatch):

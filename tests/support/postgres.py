@@ -69,16 +69,21 @@ class PostgresServer:
         """Return what psql prints: a row a line, with | between the columns."""
         return self._run("psql", "-XAtq", "-c", statement, url or self.url()).strip()
 
+    def load(self, dump, url):
+        script = dump.read_text("utf-8")  # the server's user may not be able to read the file
+        self._run("psql", "-Xq", "--set=ON_ERROR_STOP=1", url, given=script)
+
     def new_database(self):
         name = f"test_{secrets.token_hex(6)}"
         self.sql(f"CREATE DATABASE {name}")
         return self.url(name)
 
-    def _run(self, program, *arguments):
+    def _run(self, program, *arguments, given=None):
         done = subprocess.run(
             [self.programs / program, *arguments],
             cwd=self.folder,
             user=self.owner,
+            input=given,
             capture_output=True,
             encoding="utf-8",
         )

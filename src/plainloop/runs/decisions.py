@@ -124,7 +124,7 @@ async def team_of(run: Run) -> dict[State, Run]:
         if not (child and state in runs and (not call.finished or child.has_items())):
             continue
         parent = runs[state]
-        tool = parent.toolset.tools.get(call.call.name)
+        tool = parent.tool_of(call)
         config = idle_copy(parent.config)
         if isinstance(tool, AgentTool):
             config = await joined_config(tool.agent, parent.config, child.id)
@@ -149,7 +149,7 @@ async def check(decision: Decision, run: Run) -> None:
         return
     corrected = call.call.replace(arguments=event.arguments)
     try:
-        if tool := run.toolset.tools.get(corrected.name):
+        if tool := run.tool_of(call):
             tool.validate(corrected.arguments)
         passed = await apply_guards(run.config.guards, corrected, run.context)
         if passed.arguments != corrected.arguments:

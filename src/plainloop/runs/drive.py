@@ -175,7 +175,7 @@ async def end_run(run: Run, ended: Ended) -> None:
     is_handed_over = run.config.effects.leaving and run.above
     for call in state.open_calls.values():
         item = call.waiting
-        tool = run.toolset.tools.get(call.call.name)
+        tool = run.tool_of(call)
         if call.in_doubt and not (item or gate.is_safe_to_repeat(call, tool)):
             run.ask(call, "in_doubt", UNKNOWN)
         is_wait = item is not None and item.kind in ("question", "event", "timer")

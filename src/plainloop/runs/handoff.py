@@ -10,6 +10,7 @@ from plainloop.runs.builtin import READ_RESULT, Builtin
 from plainloop.runs.config import AgentTool, Definition, joined_config
 from plainloop.runs.drive import record_setup
 from plainloop.state import CallState
+from plainloop.tools.tool import Tool
 from plainloop.tools.toolset import Toolset
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
@@ -57,6 +58,7 @@ async def after_handoffs(config: RunConfig, name: str, handoffs: tuple[str, ...]
     """Follow the hand-offs from the agent of this name to the one that has the conversation."""
     if name not in handoffs:
         return config
+    config = config._replace(former_tools=_tools_within_reach(config.toolset))
     for following in handoffs[handoffs.index(name) + 1 :]:
         tools = [each for each in config.toolset.tools.values() if isinstance(each, Handoff)]
         agent = next((each.agent for each in tools if each.agent.name == following), None)
@@ -68,6 +70,15 @@ async def after_handoffs(config: RunConfig, name: str, handoffs: tuple[str, ...]
         config = await _handed_over(config, name, agent)
         name = following
     return config
+
+
+def _tools_within_reach(toolset: Toolset) -> dict[str, Tool]:
+    """Gather an agent's tools, and the fixed ones of all that it can hand over to."""
+    found: dict[str, Tool] = {}
+    for each in toolset.tools.values():
+        if isinstance(each, Handoff) and each.agent.fixed_toolset:
+            found |= _tools_within_reach(each.agent.fixed_toolset)
+    return found | toolset.tools
 
 
 async def _handed_over(config: RunConfig, name: str, agent: Definition) -> RunConfig:
