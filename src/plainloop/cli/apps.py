@@ -27,7 +27,7 @@ _APP = re.compile(
 
 
 def load(app: str | None, store: str | None = None, model: str | None = None) -> Agent:
-    """The app's agent, with the command line's store and model in place of its own."""
+    """Load the app's agent, with the command line's store and model in place of its own."""
     with _default_store(store):
         agent = _find(app) if app else Agent()
     if store:
@@ -38,7 +38,7 @@ def load(app: str | None, store: str | None = None, model: str | None = None) ->
 
 
 def load_all(app: str, store: str | None) -> list[Agent]:
-    """Every agent in the app, unless it names one."""
+    """Load every agent in the app, unless it names one."""
     parts = _APP.fullmatch(app)
     if not parts or parts["name"] or parts["attribute"]:
         return [load(app, store)]
@@ -53,7 +53,7 @@ def load_all(app: str, store: str | None) -> list[Agent]:
 
 @contextlib.contextmanager
 def _default_store(store: str | None) -> Iterator[None]:
-    """So that the app's `Memory()` goes with its runs, where `plainloop delete` looks for it."""
+    """Keep the app's `Memory()` with its runs, where `plainloop delete` looks for it."""
     if not store:
         yield
         return

@@ -15,6 +15,7 @@ from plainloop._util.aio import block_on
 from plainloop._util.text import printable, read_text
 from plainloop.agent import Agent
 from plainloop.cli import apps, running
+from plainloop.cli.keyboard import Keyboard
 from plainloop.cli.options import Commands, add_command
 from plainloop.cli.terminal import out, out_either, out_json, say
 from plainloop.errors import SetupError
@@ -216,7 +217,7 @@ def _review(report: "Report", count: int) -> None:
     with contextlib.suppress(KeyboardInterrupt):  # it ends the review, and the report is kept
         for number, (case, attempt) in enumerate(sample, 1):
             say("\n".join([f"\nReview {number} of {len(sample)}: {case.goal}", *attempt.trace]))
-            line = running.ask("Acceptable? [y] or [n], then any note; [Enter] skips: ")
+            line = Keyboard().ask("Acceptable? [y] or [n], then any note; [Enter] skips: ")
             if line is None:
                 break
             word, _, note = line.partition(" ")

@@ -14,7 +14,7 @@ Command = Callable[[argparse.Namespace], int]
 def add_command(
     commands: Commands, command: Command, *, json: bool = True
 ) -> argparse.ArgumentParser:
-    """A command named after its function, and described by its docstring."""
+    """Add a command that is named after its function, and described by its docstring."""
     about = command.__doc__
     parser = commands.add_parser(command.__name__.rstrip("_"), help=about, description=about)
     parser.set_defaults(command=command)

@@ -1,17 +1,19 @@
-"""The commands that read and prune the store: runs, show and delete."""
+"""The commands that read and prune the store: runs, pending, show and delete."""
 
 import argparse
 import itertools
 import re
 from datetime import datetime, timedelta
+from typing import Any, get_args
 
 from plainloop._util.aio import block_on
 from plainloop._util.text import one_line
 from plainloop.agent import Agent
-from plainloop.cli.options import Commands, add_command
+from plainloop.cli.options import Commands, add_command, json_object
 from plainloop.cli.terminal import out, out_either, out_json
 from plainloop.errors import SetupError
-from plainloop.events import Event, Replied
+from plainloop.events import Approver, Event, ItemKind, Replied
+from plainloop.protocols import Pending
 from plainloop.runs.load import unknown_run
 from plainloop.runs.service import delete_runs
 from plainloop.runs.trace import lines_for, requests_of
@@ -25,6 +27,18 @@ def add_commands(commands: Commands) -> None:
     for name in ("--agent", "--user", "--thread"):
         add(name)
     add("--limit", type=int, default=50, help="the newest this many (default: 50)")
+    add("--metadata", metavar="JSON", help="only runs with these keys and values")
+
+    add = add_command(commands, pending).add_argument
+    add("--kind", choices=get_args(ItemKind))
+    add("--approver", choices=get_args(Approver))
+    for name in ("--agent", "--user", "--thread"):
+        add(name)
+    add("--run", dest="run_id", metavar="RUN")
+    add("--tool", dest="name", metavar="NAME")
+    add("--metadata", metavar="JSON", help="only of runs with these keys and values")
+    add("--older-than", type=_age, metavar="AGE", help="such as 30m, 12h or 2d")
+    add("--limit", type=int, help="the oldest this many (default: all)")
 
     add = add_command(commands, show).add_argument
     add("run", metavar="RUN")
@@ -38,9 +52,7 @@ def add_commands(commands: Commands) -> None:
 
 def runs(args: argparse.Namespace) -> int:
     """List runs, newest first."""
-    filters = {
-        name: getattr(args, name) for name in ("outcome", "agent", "user", "thread", "limit")
-    }
+    filters = _filters(args, "outcome", "agent", "user", "thread", "limit")
     with Agent(store=args.store) as agent:
         records = agent.runs(**filters)
     if args.json:
@@ -53,6 +65,34 @@ def runs(args: argparse.Namespace) -> int:
         cost = "?" if run.cost_cents is None else f"{run.cost_cents:.2f}"
         out(f"{run.id}  {started}  {outcome:23} {run.steps:5} {cost:>7}  {one_line(run.goal, 60)}")
     return 0
+
+
+def pending(args: argparse.Namespace) -> int:
+    """List what waits for a person, an event or a time, oldest first."""
+    names = "kind", "approver", "agent", "user", "thread", "run_id", "name", "older_than", "limit"
+    with Agent(store=args.store) as agent:
+        items = agent.pending(**_filters(args, *names))
+    out_either(args.json, items, "\n\n".join(map(_describe, items)) or "Nothing is waiting.")
+    return 0
+
+
+def _filters(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    metadata = json_object("--metadata", args.metadata) if args.metadata else None
+    return {name: getattr(args, name) for name in names} | {"metadata": metadata}
+
+
+def _describe(item: Pending) -> str:
+    """Put an item into lines. Each text is kept to one, so that it cannot pose as another item."""
+    kind = f"approval by {item.approver}" if item.kind == "approval" else item.kind
+    since = f"{datetime.fromtimestamp(item.since):%Y-%m-%d %H:%M}"
+    user = f"  user {item.user}" if item.user else ""
+    lines = [
+        f"{item.run_id} {item.id}  {kind}  since {since}{user}",
+        str(item),
+        one_line(item.why, 500),
+        *(f"Said since: {one_line(message, 200)}" for message in item.later_messages),
+    ]
+    return "\n  ".join(lines)
 
 
 def show(args: argparse.Namespace) -> int:
@@ -116,13 +156,22 @@ def delete(args: argparse.Namespace) -> int:
             if not agent.runs(id=run_id):
                 raise unknown_run(run_id)
         if args.runs:  # all at once, since each deletion rewrites the file
-            named = [r for each in set(args.runs) for r in agent.runs(id=each, **filters)]
-            by_age = "older_than" in filters
-            count = block_on(delete_runs(agent.journal, named, by_age=by_age))
+            matching = [r for each in set(args.runs) for r in agent.runs(id=each, **filters)]
+            count = block_on(delete_runs(agent.journal, matching, by_age="older_than" in filters))
         else:
+            matching = agent.runs(**filters)
             count = agent.delete(**filters)
-    out_either(args.json, {"deleted": count}, f"Deleted {count} run{'s' * (count != 1)}.")
+    report, text = {"deleted": count}, f"Deleted {_runs(count)}."
+    if "older_than" in filters:
+        report["kept"] = kept = max(len(matching) - count, 0)
+        if kept:
+            text += f" Kept {_runs(kept)} still open: `plainloop pending` lists what waits."
+    out_either(args.json, report, text)
     return 0
+
+
+def _runs(count: int) -> str:
+    return "1 run" if count == 1 else f"{count} runs"
 
 
 def _age(text: str) -> timedelta:

@@ -39,7 +39,7 @@ class Follower:
 
     def __init__(self) -> None:
         self.run_id = ""
-        self.shown = ""  # the text that is last on the apply_guards
+        self.shown = ""  # the text that is last on the screen
 
     def follow(self, events: Iterable[Event]) -> Result:
         # Text is not known to be the answer until its reply ends, so it streams as progress.

@@ -164,6 +164,18 @@ class RunService:
         result = await self.result(run, wait=wait)
         return views.result_view(caller, result, self.rights.id_for(caller, result.id))
 
+    async def progress(self, caller: Caller, run: RunHandle, *, wait: bool = False) -> Json:
+        """Give the `view`; but while the run is open, only its figures and its next items.
+
+        Answer a decision with this, so that deciding all of a run's items takes linear time.
+        """
+        if wait:
+            await self._runner.wait(run)
+        state = await load_outcome(self.agent.journal, run.id)
+        if state.ended and state.ended.outcome != "pending":
+            return await self.view(caller, run)
+        return views.progress_view(caller, state, self.rights.id_for(caller, state.id))
+
     async def follow(
         self, caller: Caller, run: RunHandle, after: Cursor = START
     ) -> AsyncGenerator[list[tuple[Cursor, Event | Json]], None]:

@@ -2,12 +2,19 @@
 
 from collections.abc import Callable
 
+import msgspec
+
 from plainloop.events import Asked, Event, Replied, RequestFailed, TextDelta
+from plainloop.items import pending_item
 from plainloop.messages import Json
 from plainloop.protocols import Pending, RunRecord
 from plainloop.runs.result import Result
 from plainloop.service.rights import Caller
+from plainloop.state import State
 
+MAX_NEXT_ITEMS = 20
+
+_PROGRESS_FIELDS = ("agent", "reason", "steps", "cost_cents", "estimated", "seconds")
 _RECORD_FIELDS = ("id", "thread", "goal", "outcome", "started", "updated")
 _ITEM_FIELDS = ("id", "name", "arguments", "kind", "why", "approver", "thread")
 
@@ -24,6 +31,28 @@ def result_view(caller: Caller, result: Result, shown_id: str) -> Json:
     own_items = [item for item in result.pending if item.approver == "user"]
     if own_items or result.outcome == "pending":
         view["pending"] = [item_view(caller, item, shown_id) for item in own_items]
+    return view
+
+
+def progress_view(caller: Caller, state: State, shown_id: str) -> Json:
+    """Say how an open run stands, at a cost that does not grow with what it has done."""
+    result = Result(state)
+    waiting = [
+        (prefix, holder, call)
+        for prefix, holder, call in state.walk(open_only=True)
+        if call.waiting and (caller.staff or call.waiting.approver == "user")
+    ]
+    items = [pending_item(state, *each) for each in waiting[:MAX_NEXT_ITEMS]]
+    view = {
+        "id": shown_id,
+        "outcome": result.outcome,
+        "text": str(result),
+        "answer": None,
+        "pending": [item_view(caller, item, shown_id) for item in items if item],
+        "more_pending": len(waiting) > MAX_NEXT_ITEMS,
+    }
+    if caller.staff:
+        view |= _fields(result, _PROGRESS_FIELDS) | {"usage": msgspec.structs.asdict(result.usage)}
     return view
 
 

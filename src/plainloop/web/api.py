@@ -138,6 +138,7 @@ class Run(Struct):
     seconds: float = 0
     usage: Usage = Usage()
     changed: bool = False
+    more_pending: bool = False  # in the answer to a decision, which lists only the next items
 
 
 class Delivery(Struct):
@@ -262,7 +263,7 @@ def _filters(asked: RunListing | ItemListing) -> Any:
 async def _decide(context: RequestContext, body: Decision, **decision: Any) -> Json:
     service, caller = context.service, context.caller
     changed = await service.decide(caller, context.handle, by=body.by or "web", **decision)
-    return await service.view(caller, context.handle, wait=body.wait) | {"changed": changed}
+    return await service.progress(caller, context.handle, wait=body.wait) | {"changed": changed}
 
 
 async def _frames(
