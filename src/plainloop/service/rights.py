@@ -41,6 +41,11 @@ def require_staff(caller: Caller) -> None:
         raise Forbidden("This is for staff: sign in as staff, or use the staff token.")
 
 
+def belongs_to(agent: Definition, run: RunRecord) -> bool:
+    """Tell whether a run is this app's. Another may share the store and the default name."""
+    return run.agent == agent.name and run.origin in ("", agent.origin)
+
+
 class Rights:
     """The rules for one agent. `secret` signs the ids that a caller with no name is given."""
 
@@ -61,16 +66,12 @@ class Rights:
         if caller.staff:
             return True
         # A sub-agent's words were not meant for the customer, and another app has other users.
-        if run.parent or not self.is_ours(run):
+        if run.parent or not belongs_to(self._agent, run):
             return False
         if caller.name:
             return caller.name == run.user
         expected = self.id_for(caller, run.id)
         return hmac.compare_digest(given_id.encode(errors="replace"), expected.encode())
-
-    def is_ours(self, run: RunRecord) -> bool:
-        """Tell whether a run is this app's. Another may share the store and the default name."""
-        return run.agent == self._agent.name and run.origin in ("", self._agent.origin)
 
     def run_filters(self, caller: Caller, asked: Filters) -> Filters:
         """Narrow a list of runs to those that the caller may see."""

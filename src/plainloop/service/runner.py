@@ -98,7 +98,7 @@ class LiveRun:
 
 
 class RunHandle(NamedTuple):
-    """A run that the caller may see. Only the service makes one."""
+    """A run that the service has started or found for a caller, who therefore may see it."""
 
     id: str
     live: LiveRun | None = None  # kept here, so that a run that ends at once still has its deltas

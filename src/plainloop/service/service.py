@@ -78,8 +78,9 @@ class RunService:
         self.keep_sweeping()
 
     def keep_sweeping(self) -> None:
-        """Start the sweeper if it has no live event loop, unless the service is closed."""
-        is_alive = self._sweeping and not self._sweeping.get_loop().is_closed()
+        """Start the sweeper if it is not running, unless the service is closed."""
+        task = self._sweeping
+        is_alive = task and not (task.done() or task.get_loop().is_closed())
         if self._sweeper and not (is_alive or self._is_closed):
             watch = self._sweeper.watch()
             self._sweeping = asyncio.create_task(watch, context=contextvars.Context())
@@ -127,6 +128,7 @@ class RunService:
         raise unknown_run(given_id)
 
     async def find(self, caller: Caller, given_id: str) -> RunHandle:
+        """Look a run up as `record` does, to follow it or to act on it."""
         return RunHandle((await self.record(caller, given_id)).id)
 
     async def runs(self, caller: Caller, **filters: Unpack[Filters]) -> list[Json]:
@@ -260,6 +262,7 @@ class RunService:
                         return False
                     if time.monotonic() > give_up:
                         raise
+                    await asyncio.sleep(0.02)
 
     async def resume(
         self, caller: Caller, run: RunHandle, *, seq: int | None = None, **limits: Unpack[Limits]

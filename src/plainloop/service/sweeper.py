@@ -12,6 +12,7 @@ from plainloop.protocols import Mail
 from plainloop.runs.config import Definition, Host
 from plainloop.runs.resume import Occasion, continue_run
 from plainloop.runs.service import SETUP_RETRY_SECONDS, act_on_due_mail
+from plainloop.service.rights import belongs_to
 from plainloop.service.runner import LiveRun, Runner
 from plainloop.state import State
 
@@ -54,7 +55,7 @@ class Sweeper:
         self._not_before = {run_id: at for run_id, at in self._not_before.items() if at > now}
         threads = set[object]()
         for record in await agent.journal.running():
-            if record.agent != agent.name or record.origin not in ("", agent.origin):
+            if not belongs_to(agent, record):
                 continue
             thread = (record.user, record.thread)
             is_behind_another = record.unstarted and record.thread is not None and thread in threads

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import signal
 import socket
 import sys
 
@@ -25,8 +26,12 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def serve(app: App, listener: socket.socket) -> None:
+    """Serve on the main thread until a signal comes, and then stop as a worker does."""
+
     class Server(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            for number in (signal.SIGINT, signal.SIGTERM):  # a second one ends the process at once
+                signal.signal(number, signal.SIG_DFL)
             # uvicorn waits for open streams before it tells the app, and they wait for their runs.
             await app.service.close()
             await super().shutdown(sockets)
