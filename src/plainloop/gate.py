@@ -153,7 +153,10 @@ async def _missing_approval(
     # Whoever was to agree still is, though a correction or a new rule may no longer ask for them.
     if asked and not asked.held_by_doubt:
         before = asked.causes or (Cause("stated", (asked.why,)),)
-        required = {each: required.get(each, before) for each in asked.approvers} | required
+        earlier = dict.fromkeys(asked.approvers, before)
+        if "user" in earlier and asked.approver == "staff":  # those reasons are not for the user
+            earlier["user"] = (Cause("rule", (tool.name,)),)
+        required = earlier | required
     agreed = call.agreed
     if changed:
         required = dict.fromkeys([*required, *agreed], (Cause("changed"),))

@@ -153,3 +153,26 @@ def test_a_client_ends_with_exactly_the_answer_or_is_told_that_its_text_is_void(
         assert speech.is_void or sent == answer
         if all(answer.startswith(text) for text in broken):
             assert not speech.is_void
+
+
+def test_a_client_that_stops_reading_still_finds_its_conversation(serve):
+    paid, go = [], threading.Event()
+
+    @tool(read_only=True)
+    async def slow():
+        """Take a while."""
+        await asyncio.to_thread(go.wait, 30)
+
+    pay = tool(name="pay", requires_approval=True)(lambda: paid.append(1))
+    script = [Reply("One moment.", (call("slow"),)), call("pay"), call("pay"), "It waits."]
+    api = serve(agent := Agent(Streaming(script), tools=[slow, pay]))
+    body = BODY | {"stream": True, "user": "u"}
+    with api.stream("POST", "/v1/chat/completions", json=body) as response:
+        assert any("One moment." in line for line in response.iter_lines())
+    api.get("/api/runs")  # by now the server has seen that the client has left
+    go.set()
+    list(api.follow({"id": agent.runs()[0].id}))
+    api.get("/api/runs")
+    more = [{"role": "assistant", "content": "One moment."}, {"role": "user", "content": "Well?"}]
+    streamed(api, BODY["messages"] + more)
+    assert (len(agent.pending()), paid) == (1, [])

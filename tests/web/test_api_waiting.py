@@ -10,7 +10,7 @@ import pytest
 from postgres import postgres_server, postgres_url  # noqa: F401
 from served import CHAT_TOKEN, events_of, serve, until  # noqa: F401
 
-from plainloop import Agent, Approval, Context, Wait, tool, toolbox
+from plainloop import Agent, Approval, Context, Stop, Wait, tool, toolbox
 from plainloop.testing import ScriptedModel, call
 from plainloop.web import Caller
 
@@ -264,3 +264,38 @@ def test_a_doubt_stays_through_stop_and_settling_it_restarts_nothing(serve, verb
     settled = staff.act(run, verb, call=doubt["id"], wait=True, **more).json()
     assert (settled["changed"], settled["reason"], len(model.requests)) == (True, "cancelled", 1)
     assert staff.get("/api/pending").json() == []
+
+
+def test_a_correction_goes_back_to_the_customer_without_staffs_reason(serve):
+    @tool(requires_approval=lambda arguments, _: arguments["amount"] > 100 and Approval("user"))
+    def refund(amount: int):
+        """Refund."""
+
+    agent = Agent(ScriptedModel([call("refund", amount=149)]), tools=[refund], approve_writes=True)
+    staff = serve(agent, login=login)
+    lin = signed_in(staff, "lin")
+    run = lin.start()
+    lin.act(run, "approve", call=run["pending"][0]["id"], wait=True)
+    [theirs] = staff.get("/api/pending").json()
+    staff.act(run, "approve", call=theirs["id"], arguments={"amount": 50}, wait=True)
+    [own] = lin.get("/api/pending").json()
+    assert own["arguments"] == {"amount": 50}
+    assert own["why"] == "refund needs approval." != theirs["why"]
+
+
+def test_a_customers_decision_does_not_restart_an_escalated_run(serve):
+    paid = []
+
+    def check():
+        """Check."""
+        raise Stop("It looks like fraud.")
+
+    script = [[call("check"), call("refund", amount=5)], "Done."]
+    tools = [tool(requires_approval=True)(check), refunds(paid, "user")]
+    staff = serve(Agent(ScriptedModel(script), tools=tools), login=login)
+    lin = signed_in(staff, "lin")
+    run = lin.start()
+    [theirs] = staff.get("/api/pending", params={"approver": "staff"}).json()
+    assert staff.act(run, "approve", call=theirs["id"], wait=True).json()["reason"] == "guard"
+    refused = lin.act(run, "approve", call=run["pending"][0]["id"], wait=True)
+    assert (refused.status_code, paid) == (403, [])

@@ -1,7 +1,7 @@
 """Who may see and do what. Every door asks here, and has no rule of its own."""
 
 import hmac
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from plainloop._util.text import short_hash
@@ -10,6 +10,7 @@ from plainloop.errors import SetupError
 from plainloop.events import Asked, Decided
 from plainloop.protocols import Filters, PendingFilters, RunRecord
 from plainloop.runs.config import Definition
+from plainloop.runs.decisions import new_decisions
 from plainloop.runs.start import SubmitOptions
 from plainloop.service.errors import Forbidden
 from plainloop.state import State
@@ -130,7 +131,7 @@ class Rights:
                 raise Forbidden(f"Only staff may raise {name}: leave it out.")
 
 
-def check_decisions(caller: Caller, top: State, decisions: Iterable[Decided]) -> None:
+def check_decisions(caller: Caller, top: State, decisions: list[Decided]) -> None:
     """Refuse, unless the caller is staff or each item was put to the run's own user."""
     if caller.staff:
         return
@@ -142,6 +143,9 @@ def check_decisions(caller: Caller, top: State, decisions: Iterable[Decided]) ->
             )
         if decision.arguments is not None:
             raise Forbidden("Only staff may correct a call: deny it, and say what you want.")
+    # A decision would restart it, and whether it should go on is for staff to say.
+    if top.ended and top.ended.outcome == "escalated" and new_decisions(top, decisions):
+        raise Forbidden("This run has stopped for staff to look at: wait for them to resume it.")
 
 
 def _was_put_to_user(top: State, item_id: str) -> bool:

@@ -43,7 +43,7 @@ def progress_view(caller: Caller, state: State, shown_id: str) -> Json:
         if call.waiting and (caller.staff or call.waiting.approver == "user")
     ]
     items = [pending_item(state, *each) for each in waiting[:MAX_NEXT_ITEMS]]
-    view = {
+    view: Json = {
         "id": shown_id,
         "outcome": result.outcome,
         "text": str(result),
