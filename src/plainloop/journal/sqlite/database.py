@@ -9,14 +9,14 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from plainloop._util.aio import in_thread
 from plainloop.errors import StoreError
 from plainloop.journal import format1
-from plainloop.journal.sqlite import locks
+from plainloop.journal.sqlite import locks, slots
 from plainloop.journal.sqlite.schema import COMMITS, MIGRATIONS
 
 T = TypeVar("T")
@@ -75,24 +75,27 @@ class Database:
                 "and that the file and its folder are writable."
             ) from error
 
-    async def scrub(self) -> None:
-        """Leave no trace of deleted rows, in free space or in the write-ahead log.
+    async def in_background(self, work: Callable[["Database"], Coroutine[Any, Any, None]]) -> None:
+        """Do slow work with a thread and a connection of its own, so that runs go on meanwhile."""
 
-        SQLite's secure_delete misses the copies of rows that have moved, so the file is rewritten.
-        That is slow, and has a thread and a connection of its own so that the event loop goes on.
-        """
+        async def with_own_connection() -> None:
+            with contextlib.closing(Database(str(self.file))) as own:
+                await work(own)
 
-        def empty_the_log(db: sqlite3.Connection) -> None:
+        if self.file:
+            await in_thread(lambda: asyncio.run(with_own_connection()))
+        else:
+            await work(self)
+
+    async def empty_log(self) -> None:
+        """Cut off the write-ahead log, which holds earlier versions of pages."""
+
+        def truncate(db: sqlite3.Connection) -> None:
+            db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()  # the bulk, with no lock
             if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
                 raise BlockingIOError
 
-        async def rewrite() -> None:
-            with contextlib.closing(Database(str(self.file))) as own:
-                await own.run(lambda db: db.execute("VACUUM").close())
-                await own.run(empty_the_log)
-
-        if self.file:
-            await in_thread(lambda: asyncio.run(rewrite()))
+        await self.run(truncate)
 
     def close(self) -> None:
         with self._lock:
@@ -129,11 +132,16 @@ class Database:
         )
         try:
             # The format is checked before anything is set, so that a refused file is untouched.
-            outdated = self._format(connection) < len(MIGRATIONS)
+            found = self._format(connection)
             connection.execute("PRAGMA page_size = 2048")  # a commit rewrites whole pages
+            if not found:  # so that the file can shrink in small steps
+                connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
             connection.execute("PRAGMA journal_mode = WAL")
+            connection.execute("PRAGMA secure_delete = ON")
             connection.executescript("PRAGMA synchronous = NORMAL; PRAGMA fullfsync = ON")
-            if outdated:
+            if found == 1:  # its free pages may hold copies of rows, and it cannot shrink in steps
+                connection.executescript("PRAGMA auto_vacuum = INCREMENTAL; VACUUM")
+            if found < len(MIGRATIONS):
                 self._migrate(connection)
             if self.file and self._format(connection):  # reading has opened the log
                 self._log = os.stat(f"{self.file}-wal").st_ino
@@ -223,6 +231,8 @@ def migrate(db: sqlite3.Connection, found: int) -> None:
     for script in MIGRATIONS[found:]:
         for statement in script.split(";"):
             db.execute(statement)
+    if found <= 1:
+        slots.move_facts_into_slots(db)
     if found == 1:
         _index_format_1(db)
 

@@ -3,7 +3,8 @@
 import contextlib
 import os
 import sqlite3
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from plainloop.errors import RunBusy, StoreError
@@ -21,13 +22,24 @@ from plainloop.journal.sql import (
 from plainloop.journal.sqlite.database import Database, spelled, transaction
 from plainloop.journal.sqlite.locks import Presence
 from plainloop.journal.sqlite.schema import COMMITS
+from plainloop.journal.sqlite.scrub import in_short_transactions, scrub
 from plainloop.protocols import Changes, RunRecord
+
+CLOCK_MARGIN_SECONDS = 2  # between the time of a run's last event and its commit
 
 _NEEDS_SCRUB = "needs scrub"  # a shared value, while deleted rows may have left traces in the file
 _INSERT_RUN = f"INSERT INTO runs ({COLUMNS}, holder) VALUES ({'?, ' * len(FIELDS)}?)"
 _UPDATE_RUN = f"UPDATE runs SET {' = ?, '.join(CHANGING)} = ?, holder = ? WHERE number = ?"
 _INSERT_COMMIT = "INSERT INTO commits VALUES (?, CAST(? AS TEXT), ?)"
 _INSERT_SETUP = "INSERT OR IGNORE INTO setups VALUES (?, CAST(? AS TEXT))"
+_MARK = "INSERT OR REPLACE INTO shared VALUES (?, ?)"
+_UNUSED_SETUPS = """
+    SELECT digest FROM setups EXCEPT SELECT setup FROM commits WHERE setup IS NOT NULL
+"""
+_SETUPS_OF_ACTIVE_RUNS = """
+    SELECT setup FROM runs CROSS JOIN commits ON key >= number << 32 AND key < (number + 1) << 32
+    WHERE holder IS NOT NULL OR outcome = 'running' OR updated >= ?
+"""
 _TREE = """
     WITH RECURSIVE tree(id) AS (SELECT ? UNION SELECT runs.id FROM runs, tree ON parent = tree.id)
     SELECT number, id, holder FROM runs WHERE id IN tree
@@ -122,25 +134,37 @@ class SQLiteJournal(SQLJournal):
         return any(self._is_held(run_id, holder) for (holder,) in rows)
 
     async def delete(self, run_ids: Sequence[str]) -> None:
-        def remove(db: sqlite3.Connection) -> None:
-            with transaction(db):
-                for run_id in run_ids:
-                    self._remove_team(db, run_id)
-                used = "SELECT setup FROM commits WHERE setup IS NOT NULL"
-                db.execute(f"DELETE FROM setups WHERE digest NOT IN ({used})")
-                mark = [_NEEDS_SCRUB, os.urandom(8).hex()]
-                db.execute("INSERT OR REPLACE INTO shared VALUES (?, ?)", mark)
+        def remove_runs(db: sqlite3.Connection) -> Iterator[None]:
+            for run_id in run_ids:
+                self._remove_team(db, run_id)
+                db.execute(_MARK, [_NEEDS_SCRUB, os.urandom(8).hex()])
+                yield
+
+        async def remove(database: Database) -> None:
+            await database.run(lambda db: [self._idle_team(db, run_id) for run_id in run_ids])
+            await in_short_transactions(database, remove_runs)
+
+        async def clean_up(database: Database) -> None:
+            await _remove_unused_setups(database)
+            if database.file:
+                await scrub(database)
 
         if run_ids:
-            await self.database.run(remove)
+            self._me()  # before another thread asks who we are
+            await self.database.in_background(remove)
         if mark := await self.get(_NEEDS_SCRUB):  # also if an earlier delete failed at this point
-            await self.database.scrub()
+            await self.database.in_background(clean_up)
             await self.swap(_NEEDS_SCRUB, mark, None)
 
+    def _idle_team(self, db: sqlite3.Connection, run_id: str) -> list[tuple[int, str]]:
+        """List the number and id of a run and of its sub-agents, or raise RunBusy."""
+        team = db.execute(_TREE, [run_id]).fetchall()
+        if any(self._is_held(member, holder) for _, member, holder in team):
+            raise RunBusy(f"Run {run_id} is in progress: cancel it, then delete.")
+        return [(number, member) for number, member, _ in team]
+
     def _remove_team(self, db: sqlite3.Connection, run_id: str) -> None:
-        for number, member, holder in db.execute(_TREE, [run_id]).fetchall():
-            if self._is_held(member, holder):
-                raise RunBusy(f"Run {run_id} is in progress: cancel it, then delete.")
+        for number, member in self._idle_team(db, run_id):
             keys = number << 32, (number + 1) << 32
             db.execute("DELETE FROM commits WHERE key >= ? AND key < ?", keys)
             db.execute("DELETE FROM runs WHERE number = ?", [number])
@@ -171,3 +195,17 @@ class SQLiteJournal(SQLJournal):
 
     async def _execute(self, sql: str, *values: object) -> int:
         return await self.database.run(lambda db: db.execute(spelled(sql), values).rowcount)
+
+
+async def _remove_unused_setups(database: Database) -> None:
+    """Find them without the write lock, since that reads every commit. Then check what is new."""
+    since = time.time() - CLOCK_MARGIN_SECONDS
+    unused = set(await database.run(lambda db: db.execute(_UNUSED_SETUPS).fetchall()))
+
+    def remove(db: sqlite3.Connection) -> None:
+        with transaction(db):
+            used_since = set(db.execute(_SETUPS_OF_ACTIVE_RUNS, [since]))
+            db.executemany("DELETE FROM setups WHERE digest = ?", unused - used_since)
+
+    if unused:
+        await database.run(remove)

@@ -32,6 +32,10 @@ if sys.platform == "win32":
             return False
         return True
 
+    def unlock(handle: int) -> None:
+        with contextlib.suppress(PermissionError):  # it was not locked
+            msvcrt.locking(handle, msvcrt.LK_UNLCK, 1)
+
 else:
     import fcntl
 
@@ -41,6 +45,9 @@ else:
         except BlockingIOError:
             return False
         return True
+
+    def unlock(handle: int) -> None:
+        fcntl.flock(handle, fcntl.LOCK_UN)
 
 
 def mark_in_use(file: Path) -> None:

@@ -46,6 +46,15 @@ MIGRATIONS = [
     CREATE UNIQUE INDEX runs_by_key ON runs (key_hash) WHERE key_hash IS NOT NULL;
     CREATE INDEX runs_by_conversation ON runs (conversation, started)
         WHERE conversation IS NOT NULL;
+    CREATE TABLE facts (
+        id TEXT NOT NULL UNIQUE, owner TEXT NOT NULL, digest TEXT NOT NULL UNIQUE, key TEXT UNIQUE,
+        created REAL NOT NULL, embedder TEXT NOT NULL, words INTEGER NOT NULL, vector INTEGER
+    );
+    CREATE INDEX facts_by_owner ON facts (owner);
+    CREATE TABLE slots (number INTEGER PRIMARY KEY, value BLOB NOT NULL);
+    CREATE TABLE free_slots (
+        size INTEGER, number INTEGER, PRIMARY KEY (size, number)
+    ) WITHOUT ROWID;
     CREATE TABLE labels (label TEXT, run_id TEXT, PRIMARY KEY (run_id, label)) WITHOUT ROWID;
     CREATE INDEX labels_by_label ON labels (label);
     CREATE TABLE calls (

@@ -1,4 +1,4 @@
-"""Facts in SQL: the statements that SQLite and PostgreSQL share.
+"""Facts in SQL.
 
 Each write logs the ids that it touched, so that any process catches up by reading only those.
 """
@@ -23,12 +23,41 @@ _UPSERT = """
 COLUMNS = "id, digest, text, key, source, created, embedder"
 
 
-class SQLStore(abc.ABC):
+class ChangeLog(abc.ABC):
+    """Reading a table of facts, and the log of its changes."""
+
+    table = "plainloop_facts"
     columns = COLUMNS
-    vector_value = "$3"
 
     @abc.abstractmethod
     async def read(self, sql: str, *values: object) -> list[Any]: ...
+
+    def as_row(self, values: Sequence[Any]) -> Row:
+        return Row(*values)
+
+    async def changes(self, owner: str, cursor: object) -> Changes:
+        sql = f"""
+            SELECT seq, {self.columns} FROM (
+                SELECT seq, id FROM plainloop_fact_changes WHERE owner = $1 AND seq >= $2
+            ) AS log LEFT JOIN {self.table} USING (id) ORDER BY seq
+        """
+        log = await self.read(sql, owner, cursor) if cursor else []
+        if log and log[0][0] == cursor:  # else the owner was forgotten, log and all
+            touched = {entry[1]: self.as_row(entry[1:]) for entry in log[1:]}.values()
+            gone = [row.id for row in touched if not row.text]
+            return Changes(log[-1][0], [row for row in touched if row.text], gone)
+        last = await self.read(
+            "SELECT max(seq) FROM plainloop_fact_changes WHERE owner = $1", owner
+        )
+        rows = await self.read(f"SELECT {self.columns} FROM {self.table} WHERE owner = $1", owner)
+        everything = await in_thread(lambda: list(map(self.as_row, rows)))
+        return Changes(last[0][0] if last else None, everything, None)
+
+
+class SQLStore(ChangeLog):
+    """Facts whose rows hold their own text."""
+
+    vector_value = "$3"
 
     @abc.abstractmethod
     async def write(self, owner: str, *steps: Step) -> None:
@@ -57,26 +86,6 @@ class SQLStore(abc.ABC):
             (sql, [(fact_id, embedder, vector) for fact_id, vector in vectors.items()]),
             (_LOG + "id = $1", [(fact_id,) for fact_id in vectors]),
         )
-
-    async def changes(self, owner: str, cursor: object) -> Changes:
-        sql = f"""
-            SELECT seq, {self.columns} FROM (
-                SELECT seq, id FROM plainloop_fact_changes WHERE owner = $1 AND seq >= $2
-            ) AS log LEFT JOIN plainloop_facts USING (id) ORDER BY seq
-        """
-        log = await self.read(sql, owner, cursor) if cursor else []
-        if log and log[0][0] == cursor:  # else the owner was forgotten, log and all
-            touched = {entry[1]: Row(*entry[1:]) for entry in log[1:]}.values()
-            gone = [row.id for row in touched if not row.text]
-            return Changes(log[-1][0], [row for row in touched if row.text], gone)
-        last = await self.read(
-            "SELECT max(seq) FROM plainloop_fact_changes WHERE owner = $1", owner
-        )
-        rows = await self.read(
-            f"SELECT {self.columns} FROM plainloop_facts WHERE owner = $1", owner
-        )
-        everything = await in_thread(lambda: [Row(*row) for row in rows])
-        return Changes(last[0][0] if last else None, everything, None)
 
     async def remove(self, owner: str | None, fact_id: str | None) -> int:
         match, value = ("owner = $1", owner) if fact_id is None else ("id = $1", fact_id)
