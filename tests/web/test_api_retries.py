@@ -155,7 +155,7 @@ def test_a_client_ends_with_exactly_the_answer_or_is_told_that_its_text_is_void(
             assert not speech.is_void
 
 
-def test_a_client_that_stops_reading_still_finds_its_conversation(serve):
+def test_a_client_that_stops_reading_still_finds_its_conversation(serve, monkeypatch):
     paid, go = [], threading.Event()
 
     @tool(read_only=True)
@@ -166,13 +166,19 @@ def test_a_client_that_stops_reading_still_finds_its_conversation(serve):
     pay = tool(name="pay", requires_approval=True)(lambda: paid.append(1))
     script = [Reply("One moment.", (call("slow"),)), call("pay"), call("pay"), "It waits."]
     api = serve(agent := Agent(Streaming(script), tools=[slow, pay]))
+    indexed, add_reply = threading.Event(), agent.journal.add_reply
+
+    async def add_and_tell(record):
+        await add_reply(record)
+        indexed.set()
+
+    monkeypatch.setattr(agent.journal, "add_reply", add_and_tell)
     body = BODY | {"stream": True, "user": "u"}
     with api.stream("POST", "/v1/chat/completions", json=body) as response:
         assert any("One moment." in line for line in response.iter_lines())
     api.get("/api/runs")  # by now the server has seen that the client has left
     go.set()
-    list(api.follow({"id": agent.runs()[0].id}))
-    api.get("/api/runs")
+    assert indexed.wait(30)
     more = [{"role": "assistant", "content": "One moment."}, {"role": "user", "content": "Well?"}]
     streamed(api, BODY["messages"] + more)
     assert (len(agent.pending()), paid) == (1, [])
