@@ -4,17 +4,18 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import pytest
 from postgres import pooled_url, postgres_server, postgres_url  # noqa: F401
-from provider import call
+from provider import Raw, call, delta, sse
 
 from plainloop import Agent
 from plainloop._util.aio import block_on
 from plainloop.cli import main
-from plainloop.events import Queued, Resumed
+from plainloop.events import Queued, Replied, RequestFailed, Resumed, TextDelta
 from plainloop.runs.service import store_delivery
 
 # ruff: noqa: F811
@@ -23,6 +24,7 @@ APP = '''
 import os, time
 from pathlib import Path
 from plainloop import Agent, Model, Wait, tool
+from plainloop.events import Replied
 
 def write(name: str) -> str:
     """Note the call, and wait while a file of that name exists."""
@@ -60,6 +62,8 @@ tools.append(tool(write, name="read", read_only=True))
 model = Model("test", base_url=os.environ["MODEL_URL"], price=(1, 4))
 agent = Agent(model, tools=tools, deps=deps)
 second = Agent(model, name="second")
+hide = {Replied: lambda reply, context: reply.replace(text="Hidden.")}
+guarded = Agent(model, name="guarded", guard=hide)
 '''
 
 posix = pytest.mark.skipif(os.name != "posix", reason="it sends POSIX signals")
@@ -148,6 +152,48 @@ def test_a_worker_does_the_runs_of_the_agents_that_it_knows(fleet):
     for _ in range(5):  # while the worker is reaching for it
         Path("slow").touch()
         assert agent.cancel(agent.submit("read slow")).reason == "cancelled"
+
+
+def in_steps(gate, *pieces, drop=False):
+    """Make a streamed reply that goes on after each piece only when the gate is released."""
+
+    def chunks():
+        for piece in pieces:
+            yield from sse(delta(content=piece)).chunks
+            assert gate.acquire(timeout=30)
+        yield from () if drop else sse(delta("stop"), "[DONE]").chunks
+
+    return Raw(chunks(), headers={"Content-Type": "text/event-stream"}, drop=drop)
+
+
+@on_every_store
+def test_a_follower_gets_each_piece_of_text_before_the_model_writes_the_next(fleet, provider):
+    gate, seen = threading.Semaphore(0), []
+    provider.script[:] = [in_steps(gate, "Void", drop=True), in_steps(gate, "你好", "\0,", " all.")]
+    fleet.start()
+    run_id = fleet.agent.submit("Hello")
+    for event in fleet.agent.follow(run_id):
+        if isinstance(event, TextDelta):
+            seen.append(event.text)
+            gate.release()
+        elif isinstance(event, RequestFailed | Replied):
+            seen.append(type(event))
+    assert seen == ["Void", RequestFailed, "你好", "\0,", " all.", Replied]
+
+    assert not any(isinstance(event, TextDelta) for event in fleet.agent.follow(run_id))
+    failed = next(e for e in fleet.agent.events(run_id) if isinstance(e, RequestFailed))
+    for seq in (failed.seq - 1, failed.seq + 1):
+        until(lambda seq=seq: not block_on(fleet.agent.journal.read_pieces(run_id, seq, 0)))
+
+
+@on_sqlite
+def test_a_guard_on_replies_holds_a_workers_text_back(fleet, provider):
+    secret = sse(delta(content="The secret."), delta("stop"), "[DONE]")
+    provider.script[:] = [Raw([secret.chunks[0], 0.2, *secret.chunks[1:]], headers=secret.headers)]
+    events = fleet.agent.follow(fleet.agent.replace(name="guarded").submit("Hello"))
+    next(events)
+    fleet.start()
+    assert [event.text for event in events if isinstance(event, TextDelta)] == ["Hidden."]
 
 
 def test_concurrency_is_a_bound_and_a_waiting_run_takes_none_of_it(fleet):

@@ -4,10 +4,11 @@
 """
 
 import abc
+import json
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any, ClassVar, Unpack
 
@@ -35,14 +36,15 @@ Statement = tuple[str, tuple[object, ...]]
 
 UNCLAIMED_SECONDS = 30 * 86400  # a delivery that nothing waits for is kept this long
 MAX_LATER_MESSAGES = 50
+_PIECES_AT_ONCE = 100
 
 
 def _quoted(names: tuple[str, ...]) -> str:
     return ", ".join(f'"{name}"' for name in names)
 
 
-def _places(count: int) -> str:
-    return ", ".join(f"${number}" for number in range(1, count + 1))
+def _places(count: int, after: int = 0) -> str:
+    return ", ".join(f"${after + number}" for number in range(1, count + 1))
 
 
 FIELDS = RunRecord.__struct_fields__
@@ -52,7 +54,7 @@ CHANGING = (
     "unstarted", "conversation", "origin",
 )  # fmt: skip
 # The tables whose rows go when their run does.
-BY_RUN = ("calls", "replies", "mail", "labels")
+BY_RUN = ("calls", "replies", "mail", "labels", "pieces")
 
 _CALL_FIELDS = (*CallRecord.__struct_fields__, "kind", "approver")
 _CALLS = _quoted(CallRecord.__struct_fields__)
@@ -346,6 +348,31 @@ class SQLJournal(abc.ABC):
     async def _drop_unclaimed(self) -> None:
         sql = "DELETE FROM {p}mail WHERE run_id IS NULL AND created < $1"
         await self._execute(sql, time.time() - UNCLAIMED_SECONDS)
+
+    # Text on its way to followers. It is kept as JSON, since PostgreSQL refuses some characters.
+
+    async def add_pieces(self, pieces: Sequence[tuple[str, int, int, str]]) -> None:
+        for first in range(0, len(pieces), _PIECES_AT_ONCE):
+            rows, values = [], list[object]()
+            for *place, text in pieces[first : first + _PIECES_AT_ONCE]:
+                rows.append(f"({_places(4, after=len(values))})")
+                values += [*place, json.dumps(text)]
+            sql = f"INSERT INTO {{p}}pieces VALUES {', '.join(rows)} ON CONFLICT DO NOTHING"
+            await self._execute(sql, *values)
+
+    async def read_pieces(self, run_id: str, seq: int, position: int) -> list[tuple[int, str]]:
+        sql = """
+            SELECT start, text FROM {p}pieces
+            WHERE run_id = $1 AND seq = $2 AND start >= $3 ORDER BY start
+        """
+        rows = await self._query(sql, run_id, seq, position)
+        return [(start, json.loads(text)) for start, text in rows]
+
+    async def drop_pieces(self, run_ids: Sequence[str]) -> None:
+        for first in range(0, len(run_ids), _PIECES_AT_ONCE):
+            some = run_ids[first : first + _PIECES_AT_ONCE]
+            sql = f"DELETE FROM {{p}}pieces WHERE run_id IN ({_places(len(some))})"
+            await self._execute(sql, *some)
 
     # Shared values.
 

@@ -3,17 +3,21 @@
 import asyncio
 import contextlib
 import time
+import weakref
 from collections.abc import AsyncIterator
 
 from plainloop.errors import RunBusy, UnknownRun
-from plainloop.events import Ended, Event, Started
+from plainloop.events import Ended, Event, Started, TextDelta
 from plainloop.prompt import Conversation
 from plainloop.protocols import Journal, RunRecord
 from plainloop.runs import cache
+from plainloop.runs.live_text import TextReader
 from plainloop.state import State, fold
 
 CLAIM_GRACE_SECONDS = 0.1  # for a stream that was just abandoned to let go
 OVERLAP = 12  # events that are read again, to reach back to the start of the last commit
+
+_followers = weakref.WeakSet[TextReader]()  # in this process
 
 
 async def read_events(journal: Journal, run_id: str) -> list[Event]:
@@ -114,25 +118,43 @@ async def claimed(
 async def follow_events(
     journal: Journal, run_id: str, start: int = 0
 ) -> AsyncIterator[list[Event]]:
-    """Yield a run's events from `seq == start`, as any process adds them, until it has ended."""
+    """Yield a run's events from `seq == start`, as any process adds them, until it has ended.
+
+    A reply that comes meanwhile is preceded by its text, as `TextDelta`s.
+    """
     events = await journal.read(run_id, start) if start > 0 else []
     if not events or events[0].seq != start:  # it is inside a commit, or past the end
         events = await read_events(journal, run_id)
-    last, pause = events[-1], 0.005
+    last = events[-1]
+    text = TextReader(journal, last)
     news = [event for event in events if event.seq >= start]
     while not isinstance(last, Ended):
         yield news
-        while not (news := await journal.read(run_id, last.seq + 1)):
-            if not await journal.runs(id=run_id):
-                raise unknown_run(run_id)
-            await asyncio.sleep(pause := min(pause * 1.5, 0.2))
-        last, pause = news[-1], 0.005
+        news = await _wait_for_news(journal, last, text)
+        if not isinstance(news[-1], TextDelta):
+            last = news[-1]
     if not last.forwarded_to:
         yield news
         return
     yield news[:-1]
     async for events in follow_events(journal, *last.forwarded_to):
         yield events
+
+
+async def _wait_for_news(journal: Journal, last: Event, text: TextReader) -> list[Event]:
+    """Poll for events or text. The more followers and the longer the silence, the less often."""
+    began = checked = time.monotonic()
+    _followers.add(text)
+    while True:
+        silence = time.monotonic() - began
+        await asyncio.sleep(min(max(0.008, silence / 100, len(_followers) / 500), 0.2))
+        if events := await journal.read(last.run_id, last.seq + 1):
+            return text.completed(events)
+        if deltas := await text.read():
+            return deltas
+        if time.monotonic() - checked > 0.5:
+            await find_run(journal, last.run_id)  # it may have been deleted
+            checked = time.monotonic()
 
 
 async def load_outcome(journal: Journal, run_id: str) -> State:

@@ -3,16 +3,17 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from typing import Any
 
 from plainloop._util.redaction import describe
 from plainloop.errors import RunBusy, SetupError, StoreError, UnknownRun
 from plainloop.events import Ended
-from plainloop.protocols import Journal, RunRecord
+from plainloop.protocols import Journal, Mail, RunRecord
 from plainloop.run import Effects, Run
 from plainloop.runs.config import Definition, Host, idle_config
 from plainloop.runs.drive import resumption
+from plainloop.runs.live_text import TextStore, TextWriter, WorkerStream
 from plainloop.runs.load import claimed, load_state
 from plainloop.runs.notifying import send_notifications
 from plainloop.runs.resume import MAX_CRASHES, Occasion, continue_run
@@ -34,7 +35,11 @@ class Worker:
         self.concurrency = concurrency
         self.running: dict[str, asyncio.Task[Any]] = {}
         self.leaving = asyncio.Event()
-        self._host = Host(Effects(), is_worker=True)
+        self._effects = Effects()
+        journals = [agent.journal for agent in agents]
+        self._writers: dict[Journal, TextWriter] = {
+            journal: TextWriter(journal) for journal in journals if isinstance(journal, TextStore)
+        }
         self._one_suspect = asyncio.Lock()
 
     def begin(self, agent: Definition, run_id: str) -> "asyncio.Task[RunRecord | None]":
@@ -67,14 +72,16 @@ class Worker:
                         f"mail {mail.number}" if mail.kind == "notification" else str(mail.run_id)
                     )
                     if begun < room and name not in self.running:
-                        self._add(name, act_on_due_mail(agent, mail, self._host))
+                        self._add(name, self._act_on(agent, mail))
                         begun += 1
             await self.pause(0.02 if begun else DUE_POLL_SECONDS)
 
     async def leave(self) -> None:
         """Wait for `leaving`, and then until every run has gone back to the queue."""
         await self.leaving.wait()
-        await stop_between_effects(self._host.effects, self.running.values)
+        await stop_between_effects(self._effects, self.running.values)
+        for writer in self._writers.values():
+            await writer.finish()
 
     def _add(self, name: str, work: Coroutine[Any, Any, RunRecord | None]) -> None:
         async def carry_out() -> RunRecord | None:
@@ -90,6 +97,21 @@ class Worker:
 
         self.running[name] = asyncio.create_task(carry_out())
 
+    @contextlib.contextmanager
+    def _hosting(self, agent: Definition) -> Iterator[Host]:
+        """Give a run its place in this worker, with a stream to those who follow it."""
+        writer = self._writers.get(agent.journal)
+        stream = WorkerStream(writer) if writer else None
+        try:
+            yield Host(self._effects, stream, is_worker=True)
+        finally:
+            if stream:
+                stream.close()
+
+    async def _act_on(self, agent: Definition, mail: Mail) -> None:
+        with self._hosting(agent) as host:
+            await act_on_due_mail(agent, mail, host)
+
     async def _do(self, agent: Definition, run_id: str) -> RunRecord | None:
         await self._continue(agent, run_id)
         for record in await agent.journal.runs(id=run_id):
@@ -103,7 +125,8 @@ class Worker:
             try:
                 async with self._apart_if_suspect(agent.journal, run_id) as is_ours:
                     if is_ours:
-                        await continue_run(agent, run_id, self._host, Occasion(unasked=True))
+                        with self._hosting(agent) as host:
+                            await continue_run(agent, run_id, host, Occasion(unasked=True))
                 return
             except (RunBusy, UnknownRun, StoreError):
                 raise

@@ -73,6 +73,10 @@ MIGRATIONS = [
     );
     CREATE INDEX ON plainloop_mail (run_id, created);
     CREATE INDEX ON plainloop_mail (due) WHERE due IS NOT NULL;
+    CREATE UNLOGGED TABLE plainloop_pieces (
+        run_id text, seq integer, start integer, text text NOT NULL,
+        PRIMARY KEY (run_id, seq, start)
+    );
     CREATE UNLOGGED TABLE plainloop_leases (name text PRIMARY KEY, expires timestamptz NOT NULL);
     DROP TABLE IF EXISTS plainloop_pgqueuer, plainloop_pgqueuer_log, plainloop_pgqueuer_statistics,
         plainloop_pgqueuer_schedules;

@@ -80,6 +80,10 @@ MIGRATIONS = [
     );
     CREATE INDEX mail_by_run ON mail (run_id, created);
     CREATE INDEX mail_by_due ON mail (due) WHERE due IS NOT NULL;
+    CREATE TABLE pieces (
+        run_id TEXT, seq INTEGER, start INTEGER, text TEXT NOT NULL,
+        PRIMARY KEY (run_id, seq, start)
+    ) WITHOUT ROWID;
     CREATE TABLE shared (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID
     """,
 ]
