@@ -57,6 +57,8 @@ class ModelError(PlainloopError):
         window: The model's context window, where an overflow error states it.
         learned: What the refusal taught about this model, as JSON. It is recorded, and comes back
             in `Request.learned` for the rest of the conversation.
+        rate_limited: Whether it was one request too many. A run then keeps trying while it has
+            time, unless it has a fallback.
         blames_prompt: False if no change to the prompt could help, as with a wrong key.
     """
 
@@ -69,6 +71,7 @@ class ModelError(PlainloopError):
         retry_after: float | None = None,
         window: int | None = None,
         learned: dict[str, Any] | None = None,
+        rate_limited: bool = False,
         blames_prompt: bool = True,
     ) -> None:
         super().__init__(message)
@@ -77,6 +80,7 @@ class ModelError(PlainloopError):
         self.retry_after = retry_after
         self.window = window
         self.learned = learned or {}
+        self.rate_limited = rate_limited
         self.blames_prompt = blames_prompt
 
 

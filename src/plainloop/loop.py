@@ -39,11 +39,14 @@ from plainloop.messages import (
     with_distinct_ids,
 )
 from plainloop.prompt import build_request
+from plainloop.protocols import Pacer
 from plainloop.run import Run
 
 MAX_REJECTIONS = 3
 MAX_LESSONS = 8
 MAX_RETRY_WAIT = 120
+MIN_RATE_LIMIT_WAIT = 0.25
+MAX_WAIT_WITH_FALLBACK = 10  # for a turn at a model that is rate-limited
 MAX_REPORTED_TOKENS = 10**9  # a larger count is a server's mistake
 
 NUDGE = Noted(
@@ -100,6 +103,9 @@ async def loop(run: Run) -> Outcome:
 async def ask_model(run: Run) -> None:
     """Take one turn, unless the prompt has first to be made sendable."""
     await choose_model(run)
+    while pacer := getattr(run.model, "pacer", None):
+        if await _wait_for_turn(run, pacer):
+            break
     remedy = compaction.next_remedy(run.state)
     if remedy is None or isinstance(remedy, Aside):
         await request(run, aside=remedy)
@@ -233,6 +239,21 @@ def _as_learned(info: ModelInfo, learned: Json) -> ModelInfo:
     return info
 
 
+async def _wait_for_turn(run: Run, pacer: Pacer) -> bool:
+    """Wait with the other runs at a rate-limited model, or move to the fallback and say False."""
+    await run.commit()
+    patience = MAX_WAIT_WITH_FALLBACK if getattr(run.model, "fallback", None) else None
+    try:
+        async with asyncio.timeout(patience):
+            await pacer.wait_for_turn()
+    except TimeoutError:
+        _fall_back(run)
+        await choose_model(run)
+        return False
+    await read_mailbox(run)  # a message may have come meanwhile
+    return True
+
+
 async def _complete(run: Run, intent: Requested) -> ModelError | None:
     """Send the request, and record its reply or its failure."""
     state, stream = run.state, run.config.stream
@@ -305,8 +326,15 @@ async def _recover(run: Run, error: ModelError) -> None:
     wait = error.retry_after
     if wait is None:
         wait = min(0.5 * 2 ** min(attempts - 1, 4), 8) * random.uniform(0.75, 1)
-    in_time = wait <= min(MAX_RETRY_WAIT, state.budget.max_seconds - run.seconds)
-    if error.kind == "transient" and attempts <= state.conversation.model.retries and in_time:
+    time_left = state.budget.max_seconds - run.seconds
+    if error.rate_limited and not getattr(run.model, "fallback", None):
+        run.earlier_failures += 1  # it uses up no retry: only the time ceiling ends this
+        wait = max(wait, MIN_RATE_LIMIT_WAIT)
+        in_time = may_retry = wait <= time_left
+    else:
+        in_time = wait <= min(MAX_RETRY_WAIT, time_left)
+        may_retry = in_time and attempts <= state.conversation.model.retries
+    if error.kind == "transient" and may_retry:
         await run.commit()
         await run.config.effects.sleep(wait)
     elif not _fall_back(run):

@@ -16,7 +16,7 @@ OnText = Callable[[str], None]
 
 @runtime_checkable
 class ChatModel(Protocol):
-    """A model. It may also have `fallback`, another model, and `async def aclose()`."""
+    """A model. It may also have `fallback` (another model), `pacer` and `async def aclose()`."""
 
     async def prepare(self) -> ModelInfo:
         """Get ready, or raise SetupError. Called before every request, so keep it cheap."""
@@ -84,6 +84,12 @@ class FactMemory(Protocol):
     async def ahas_users(self) -> bool: ...
 
     async def aclose(self) -> None: ...
+
+
+class Pacer(Protocol):
+    """Spaces out the requests to a model that is rate-limited."""
+
+    async def wait_for_turn(self) -> None: ...
 
 
 class Stream(Protocol):

@@ -217,7 +217,7 @@ class Run:
         self.context = config.context
         self.toolset = config.toolset
         self.model = config.model  # a fallback may take its place
-        self.earlier_failures = 0  # those of the state's that came before that fallback
+        self.earlier_failures = 0  # those of the state's that do not count against its retries
 
     @property
     def top(self) -> "Run":

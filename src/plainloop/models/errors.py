@@ -62,6 +62,7 @@ _EXHAUSTED = _pattern(
     r'"code":"?(1113|1304|1308|1309|131[013-9]|132[01])\b|arrearage|余额不足',
     r"exceeded[_ ](your )?current[_ ]quota|billing_(hard_limit|not_active)",
 )
+_RATE_LIMIT = _pattern(r'rate.?limit|"code":"?1302\b')
 _DAILY = _pattern(r"per ?day|limit: 0\b")
 _FILTERED = _pattern(r'"code":"?1301\b|content_filter|moderation|flagged|data_?inspection')
 _PASSING = _pattern(
@@ -137,6 +138,7 @@ def classify(status: int, body: bytes, headers: Mapping[str, str] | None = None)
         passing = status in (408, 409, 429) or status >= 500 or (status == 402 and wait is not None)
         kind = "transient" if passing else "fatal"
 
+    is_too_many = status == 429 or (status == 200 and bool(_RATE_LIMIT.search(text)))
     about_setup = exhausted or unknown_model or _BAD_SETUP.search(message)
     about_request = status in (200, 400, 413, 415, 422, 451) and not about_setup
     window = _WINDOW.search(text) if kind == "overflow" else None
@@ -145,6 +147,7 @@ def classify(status: int, body: bytes, headers: Mapping[str, str] | None = None)
         kind,
         billed=status in (408, 504, 524),  # a gateway gave up, but the model may have gone on
         retry_after=wait,
+        rate_limited=kind == "transient" and is_too_many,
         window=int(window[1]) if window else None,
         blames_prompt=about_request or bool(_FILTERED.search(text)),
     )

@@ -1,5 +1,6 @@
 """`Model`: from a string such as "deepseek:deepseek-flash" to something that answers requests."""
 
+import os
 import sys
 import time
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -20,6 +21,7 @@ from plainloop.protocols import ChatModel, OnText
 # import them at the first request.
 if TYPE_CHECKING:
     from plainloop.models.formats.base import Wire
+    from plainloop.models.pacing import Pacer
 
 ToolMode = Literal["auto", "native", "prompted"]
 _Size = Annotated[int, msgspec.Meta(gt=0)]
@@ -36,6 +38,8 @@ DEAR_OUTPUT_RATE = 10
 _RESERVED = {"max_tokens", "max_completion_tokens", "max_output_tokens", "n", "stream"}
 _RESERVED |= {"model", "messages", "input", "tools", "system", "instructions"}
 _RESERVED |= {"previous_response_id", "conversation", "background"}
+
+_pacers: "dict[object, Pacer]" = {}  # of the endpoints that have lately refused a request
 
 
 class Model:
@@ -117,6 +121,7 @@ class Model:
 
     async def complete(self, request: Request, on_text: OnText | None) -> Reply:
         """Make one attempt, or raise ModelError. A refusal changes nothing in this object."""
+        sent_at = time.monotonic()
         try:
             if self.embedded:
                 return await self.embedded.complete(request, on_text)
@@ -124,7 +129,20 @@ class Model:
                 request = _without_stale_reasoning(request)
             return await self._complete_hosted(request, on_text)
         except ModelError as error:
-            raise self._diagnose(error, request) from None
+            failure = self._diagnose(error, request)
+            if failure.rate_limited and not self.embedded:
+                self._slow_down(sent_at)
+            raise failure from None
+
+    @property
+    def pacer(self) -> "Pacer | None":
+        """Return the queue for this model's endpoint, if a rate limit has been met there lately."""
+        if not (_pacers and self._endpoint):
+            return None
+        for key, pacer in _pacers.copy().items():
+            if pacer.is_outdated:
+                _pacers.pop(key, None)
+        return _pacers.get(self._rate_limit_key())
 
     async def aclose(self) -> None:
         """Close this event loop's idle connections."""
@@ -166,6 +184,17 @@ class Model:
             if newer.text == key.text:
                 raise
         return await wire.complete(request, on_text, key_headers(wire.provider, newer.text))
+
+    def _slow_down(self, sent_at: float) -> None:
+        from plainloop.models.pacing import Pacer
+
+        pacer = self.pacer or _pacers.setdefault(self._rate_limit_key(), Pacer())
+        pacer.slow_down(sent_at)
+
+    def _rate_limit_key(self) -> object:
+        """Name what a provider counts requests by. A forked child has a queue of its own."""
+        endpoint = self._resolved()
+        return endpoint.url, endpoint.model, hash(endpoint.key), os.getpid()
 
     def _diagnose(self, error: ModelError, request: Request) -> ModelError:
         from plainloop._util.http import ErrorResponse
