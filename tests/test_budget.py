@@ -1,10 +1,12 @@
 import asyncio
 import itertools
+import re
 
 import pytest
 from provider import Say, call, delta, prompt_tokens, sse
 
-from plainloop import Agent, Model, ModelInfo, Rate, SetupError, Usage
+from plainloop import Agent, Call, Model, ModelInfo, Rate, Reply, SetupError, TextDelta, Usage, tool
+from plainloop.testing import ScriptedModel
 
 
 def greedy(provider):
@@ -121,3 +123,59 @@ def test_tiers_and_the_cache_are_priced():
         (400 + 50 + 200 + 40) / 1e4
     )
     assert ModelInfo.cost_cents(model, Usage(1001, 10, 500)) == pytest.approx((10010 + 400) / 1e4)
+
+
+def test_the_budget_that_an_escalation_names_is_enough(provider):
+    pages = itertools.count()
+    provider.check = lambda request: None
+    provider.say(lambda _: call("page", n=n) if (n := next(pages)) < 59 else "Done.")
+    page = tool(lambda n: f"{n} " + "words " * 300, name="page", read_only=True)
+    agent = Agent(provider.model(price=(3, 15)), tools=[page], max_steps=60, max_tokens=500_000)
+    result = agent.run("Read")
+    limits = {name: float(value) for name, value in re.findall(r"(max_\w+)=(\S+),", result.summary)}
+    assert (result.reason, limits.keys()) == ("cost", {"max_cost_cents", "max_tokens"})
+    finished = agent.resume(result.id, **limits)
+    assert finished.answer == "Done."
+    assert limits["max_cost_cents"] < 2 * finished.cost_cents
+
+
+def test_a_reader_who_leaves_is_booked_what_had_come(provider):
+    provider.say(sse(delta(content="word " * 70)))
+    provider.script[0].chunks.append(5)
+    agent = Agent(provider.model(price=(0, 1000)))
+    stream = agent.stream("Hi")
+    next(event for event in stream if isinstance(event, TextDelta))
+    stream.close()
+    assert agent.runs()[0].cost_cents == 10
+
+
+class Described(ScriptedModel):
+    def __init__(self, replies, **info):
+        super().__init__(replies)
+        self.info = ModelInfo("m", **info)
+
+    async def prepare(self):
+        return self.info
+
+
+def test_an_unlisted_model_is_held_at_its_assumed_price():
+    reply = Reply(calls=(Call("none"),), usage=Usage(10, 8000))
+    result = Agent(Described([reply] * 9, assumed_rates=(Rate(0, 62.5),))).run("Go")
+    assert (result.reason, result.steps, result.cost_cents) == ("cost", 2, None)
+
+
+def test_a_model_that_obeys_no_cap_reserves_its_maximum_or_is_refused():
+    def run(cents, **info):
+        model = Described(["Hi."], rates=(Rate(0, 10),), obeys_cap=False, **info)
+        return Agent(model).run("Go", max_cost_cents=cents)
+
+    assert [run(cents, output_limit=100_000).reason for cents in (99, 101)] == ["cost", None]
+    with pytest.raises(SetupError, match="obeys no cap"):
+        run(500)
+
+
+@pytest.mark.parametrize("usage", [Usage(10**30, 1), Usage(9, 10**30), Usage(9, -5)], ids=str)
+def test_a_report_that_cannot_be_true_is_estimated(usage):
+    result = Agent(ScriptedModel([Reply("Hi.", usage=usage)])).run("Go")
+    assert (result.answer, result.estimated) == ("Hi.", True)
+    assert 0 < result.usage.total_tokens < 1000

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import TypedDict
 
 from plainloop import compaction
@@ -104,21 +104,6 @@ def fit_cost(request: Requested, model: ModelInfo, budget: Budget, spent: Spent)
         output = math.floor(left / per_token)
     cents = input_cents + output * per_token
     return request.replace(max_output=min(output, request.max_output), max_cents=cents)
-
-
-def afford(request: Requested, model: ModelInfo, payers: Sequence[State]) -> Requested:
-    """Cut the request to what a run, and each run that it works for, can pay; or raise Stop."""
-    for payer in payers:
-        spent = payer.total(reserved=True)
-        try:
-            if not (request.aside or request.ticket):
-                check_steps(payer.budget, spent)
-            request = fit_tokens(request, payer.budget, spent)
-            request = fit_cost(request, model, payer.budget, spent)
-        except Stop as stop:
-            stop.run_id = payer.id
-            raise
-    return request
 
 
 def plan_request(state: State, aside: Aside | None) -> Requested:

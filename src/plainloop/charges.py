@@ -3,14 +3,14 @@
 It is held by the same ceilings as the loop's own, and may be under way beside one of those.
 """
 
+import functools
 import os
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from plainloop import budget
 from plainloop.errors import ModelError, Stop
 from plainloop.events import Charged, Requested, Reserved
-from plainloop.loop import is_credible
+from plainloop.loop import is_credible, within_ceilings
 from plainloop.messages import ModelInfo, Usage
 from plainloop.run import Run
 
@@ -37,9 +37,7 @@ async def pay_for(
         problem = f"max_cost_cents cannot be held, because the price of {model.name} is unknown"
         raise Stop(f"{problem}: pass Model(..., price=(input, output)).", "cost")
 
-    def afford(request: Requested) -> Requested:
-        return budget.afford(request, model, payers)
-
+    afford = functools.partial(within_ceilings, run)
     charge = None
     try:
         granted = await reservations.fit(wanted, afford)

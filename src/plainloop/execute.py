@@ -234,15 +234,18 @@ def _failure(call: ValidatedCall, error: BaseException) -> CallFinished:
 
 
 async def finish(run: Run, result: CallFinished) -> None:
-    """Record a result, after the guards have seen it, with a limit on what the model is shown."""
-    stop = None
-    if run.config.guards:
-        try:
-            result = await _guarded(run, result)
-        except Stop as stopped:
-            stop = stopped
-            blank = result.replace(is_json=False, media=(), digest=None, traceback="")
-            result = blank.replace(text="[The result was withheld by a guard.]")
+    """Record a result, after the guards have seen it."""
+    try:
+        result = await _guarded(run, result) if run.config.guards else result
+    except Stop:
+        blank = result.replace(is_json=False, media=(), digest=None, traceback="")
+        record_result(run, blank.replace(text="[The result was withheld by a guard.]"))
+        raise
+    record_result(run, result)
+
+
+def record_result(run: Run, result: CallFinished) -> None:
+    """Record a result with a limit on what the model is shown, and open its doubt if it is one."""
     limit = compaction.result_limit(run.state.conversation)
     if is_longer(result.digest or result.text, limit):
         result = result.replace(max_tokens=limit)
@@ -250,8 +253,6 @@ async def finish(run: Run, result: CallFinished) -> None:
     call = run.state.calls[result.call_id]
     if call.in_doubt and not call.waiting:
         run.ask(call, "in_doubt", UNKNOWN)
-    if stop:
-        raise stop
 
 
 async def _guarded(run: Run, result: CallFinished) -> CallFinished:

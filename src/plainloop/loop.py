@@ -5,6 +5,7 @@ after an approval or a crash, is only a matter of calling it again.
 """
 
 import asyncio
+import functools
 import random
 import time
 
@@ -116,11 +117,7 @@ async def ask_model(run: Run) -> None:
 async def request(run: Run, aside: Aside | None = None, *, recover: bool = True) -> None:
     """Make one request. Its worst case is checked against the ceilings and recorded beforehand."""
     state, reservations = run.state, run.team.reservations
-    payers = [each.state for each in (run, *run.above)]
-
-    def afford(wanted: Requested) -> Requested:  # steps, tokens and money
-        return budget.afford(wanted, state.conversation.model, payers)
-
+    afford = functools.partial(within_ceilings, run)
     spent_before = state.spent.bound_cents
     planned = budget.plan_request(state, aside)
     try:
@@ -141,6 +138,22 @@ async def request(run: Run, aside: Aside | None = None, *, recover: bool = True)
             await extension.settle(run, planned, state.spent.bound_cents - spent_before)
     if failure and recover:
         await _recover(run, failure)
+
+
+def within_ceilings(run: Run, intent: Requested) -> Requested:
+    """Cut a request to what the run, and each run that it works for, can pay; or raise Stop."""
+    model = intent.model or run.state.conversation.model
+    for payer in (each.state for each in (run, *run.above)):
+        spent = payer.total(reserved=True)
+        try:
+            if not (intent.aside or intent.ticket):
+                budget.check_steps(payer.budget, spent)
+            intent = budget.fit_tokens(intent, payer.budget, spent)
+            intent = budget.fit_cost(intent, model, payer.budget, spent)
+        except Stop as stop:
+            stop.run_id = payer.id
+            raise
+    return intent
 
 
 # The mailbox.

@@ -34,7 +34,7 @@ def fix_for(*tools, **options):
 
 def test_the_support_example_passes_and_leaves_no_trace(capsys):
     assert main(["check", str(SUPPORT)]) == 0
-    assert "Next: Resume it with a larger max_steps" in capsys.readouterr().out
+    assert "Next: Resume it with max_steps=" in capsys.readouterr().out
     assert not list(Path().iterdir())
 
 

@@ -42,6 +42,13 @@ def test_sub_agents_pay_from_it():
     assert (result.reason, result.cost_cents) == ("quota", 1)
 
 
+def test_a_team_with_two_quotas_pays_once():
+    helper = Agent(name="helper", quota=Quota(cents=4, per=DAY))
+    agent = agent_with(Quota(cents=3, per=DAY), tools=[helper])
+    assert agent.run(orders(call("helper", task="Hi")), user="ann").cost_cents == 3
+    assert agent.run("Hi", user="ann").reason == "quota"
+
+
 def test_it_has_room_again_after_its_period():
     agent = agent_with(Quota(cents=1, per=timedelta(seconds=0.2)))
     stopped = until(lambda: (result := agent.run("Hi", user="ann")).reason and result)

@@ -174,7 +174,7 @@ def test_a_hand_written_schema_under_any_name(provider):
     assert result.pending[0].name == "math.square"
     result = agent.resume(result.id, approve=result.pending)
     assert [(action.name, action.result) for action in result.actions] == [(n, 9) for n in names]
-    assert 'n: "x" is not of type "integer"' in provider.results()[-1]
+    assert "n: 'x' is not of type 'integer'" in provider.results()[-1]
 
 
 def test_bad_definitions_are_refused():

@@ -42,13 +42,9 @@ class Quota(Extension[None]):
         self.cents = cents
         self.per = per
 
-    def __eq__(self, other: object) -> bool:  # a team that states it twice pays once
-        return isinstance(other, Quota) and (self.cents, self.per) == (other.cents, other.per)
-
-    def __hash__(self) -> int:
-        return hash((self.cents, self.per))
-
     async def reserve(self, run: Run, request: Requested) -> Requested:
+        if self is not self._strictest(run):
+            return request
         model = request.model or run.state.conversation.model
         journal, holder = run.config.journal, _holder(run, request)
         ceiling = Budget(max_cost_cents=self.cents, needs_price=True)
@@ -77,6 +73,12 @@ class Quota(Extension[None]):
 
     async def settle(self, run: Run, request: Requested, cents: float) -> None:
         await self._close_reservation(run, _holder(run, request), cents)
+
+    def _strictest(self, run: Run) -> "Quota":
+        """Choose one of a team's quotas of this period, since they all use the same account."""
+        quotas = [each for each in run.config.extensions if isinstance(each, Quota)]
+        same_period = [each for each in quotas if each.per == self.per]
+        return min(same_period, key=lambda each: each.cents, default=self)
 
     async def _wait_for_others(self, run: Run, account: _Account) -> None:
         await asyncio.sleep(random.uniform(0.01, 0.05))

@@ -208,12 +208,16 @@ async def _begin_alone(new: _NewRun) -> Run:
 async def _begin_on_thread(new: _NewRun, held: AsyncExitStack) -> Run:
     """Begin at once if the thread is free. Or else record the message, and wait for its turn."""
     journal, goal = new.config.journal, new.goal
+    run = None
     if isinstance(goal, Goal) and not new.started.key_hash:
         run = new.run(await threads.next_turn(journal, new.started))
         if begun := await _try_turn(run, goal, held):
             return begun
 
-    run = await _enqueue(new, Queued(held=True))
+    if not (
+        run and await journal.runs(id=run.state.id)
+    ):  # the answer to a question has recorded itself
+        run = await _enqueue(new, Queued(held=True))
     if isinstance(goal, Stop):
         return run
     give_up, pause = time.monotonic() + max(new.started.budget.max_seconds, 1), 0.002

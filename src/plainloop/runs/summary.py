@@ -1,18 +1,16 @@
 """A run in words for a support person. It is built from the journal, with no model call."""
 
 from plainloop._util.text import format_call, one_line
+from plainloop.budget import Limits
 from plainloop.events import Pinned
 from plainloop.items import pending_items
 from plainloop.protocols import Pending
+from plainloop.runs.forecast import sufficient_budget
 from plainloop.state import CallState, State
 
 MAX_TRIED = 12
 
 _NEXT = {
-    "steps": "Resume it with a larger max_steps, or finish by hand.",
-    "cost": "Resume it with a larger max_cost_cents, or finish by hand.",
-    "tokens": "Resume it with a larger max_tokens, or finish by hand.",
-    "time": "Resume it with a larger max_seconds, or finish by hand.",
     "repeating": "Check why the results above do not change. Then resume it, or finish by hand.",
     "context": "Start again with a shorter goal, or resume it on a model with a larger window.",
     "model_error": "Fix the cause above, or wait until the provider recovers. Then resume it.",
@@ -58,7 +56,9 @@ def summarize(state: State) -> str:
 def _advice(state: State, items: list[Pending]) -> str:
     kinds = {item.kind for item in items}
     advice = []
-    if state.ended and state.ended.reason:
+    if state.ended and state.ended.reason in ("steps", "cost", "tokens", "time"):
+        advice.append(_more_budget(state))
+    elif state.ended and state.ended.reason:
         advice.append(_NEXT[state.ended.reason])
     elif kinds & {"approval", "in_doubt"}:
         advice.append("Approve or deny each waiting call by its id.")
@@ -67,6 +67,20 @@ def _advice(state: State, items: list[Pending]) -> str:
     if "question" in kinds:
         advice.append("The user's next message on the thread answers the question.")
     return " ".join(advice)
+
+
+def _more_budget(state: State) -> str:
+    enough = sufficient_budget(state)
+    raised = [
+        f"{name}={getattr(enough, name)}"
+        for name in Limits.__annotations__
+        if getattr(enough, name) > getattr(state.budget, name)
+    ]
+    limits = ", ".join(raised) or "a larger budget"
+    return (
+        f"Resume it with {limits}, or finish by hand. "
+        f"At its pace so far, that is enough for {enough.max_steps} steps in all."
+    )
 
 
 def _item(item: Pending) -> str:

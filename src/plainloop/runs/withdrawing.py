@@ -6,7 +6,7 @@ from collections.abc import Callable
 from plainloop import mailbox
 from plainloop.errors import Stop
 from plainloop.events import Asked, Decided, Ended, Resumed
-from plainloop.execute import finish
+from plainloop.execute import record_result
 from plainloop.gate import closing_result
 from plainloop.run import Run
 from plainloop.runs.config import under
@@ -51,7 +51,7 @@ async def withdraw_calls(run: Run, stays: Stays, why: str) -> Ended:
             keeps = any_stays and bool(call.decided or not call.by_model)
         if not keeps:
             # The tool may be gone, so a result that a person recorded is taken for untrusted.
-            await finish(run, closing_result(call, why, untrusted=True))
+            record_result(run, closing_result(call, why, untrusted=True))
     return Ended("pending") if any_stays else SUPERSEDED
 
 
