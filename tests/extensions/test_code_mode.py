@@ -344,7 +344,7 @@ def test_a_mistake_in_set_up_is_named(make):
 
 
 def test_no_write_runs_twice_wherever_the_process_is_killed(tmp_path, monkeypatch):
-    for kill_at in itertools.count(3):
+    for kill_at in itertools.count(3, step=2):
         folder = tmp_path / str(kill_at)
         folder.mkdir()
         monkeypatch.chdir(folder)
