@@ -73,6 +73,16 @@ def test_an_embedder_finds_by_meaning_and_its_failure_leaves_the_words():
     assert sum("outlook" in text for text in embedded) == 1
 
 
+def test_the_local_models_find_by_meaning_in_english_and_across_languages():
+    search = ToolSearch(CATALOGUE, embed="local")
+    try:
+        assert search.search("Will it rain tomorrow?")[0].name == "getWeatherForecast"
+    except SetupError as error:  # no extra, or no way to the models
+        pytest.skip(str(error))
+    assert search.search("明天会下雨吗")[0].name == "getWeatherForecast"
+    assert search.search("我想打车")[0].name == "ride.book"
+
+
 def test_the_prompt_only_grows_and_keeps_the_call_as_it_was_made(shop):
     agent = searching(shop, [call("search_tools", query="refund an order"), REFUND, "Done."])
     result = agent.run("Refund A.")

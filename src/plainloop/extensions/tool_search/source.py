@@ -7,8 +7,8 @@ from plainloop._util.aio import blocking
 from plainloop._util.text import head, measure
 from plainloop.errors import SetupError, ToolError
 from plainloop.extensions.tool_search.catalogue import Catalogue
+from plainloop.extensions.tool_search.meaning import meanings_for
 from plainloop.extensions.wrapping import Wrapper
-from plainloop.memory.embedders import Embedder
 from plainloop.messages import Json
 from plainloop.models.model import Model
 from plainloop.runs.config import Tools
@@ -55,7 +55,7 @@ class ToolSearch(Wrapper):
         self, tools: Tools, *, embed: str | Model | Callable[[list[str]], Any] | None = None
     ) -> None:
         super().__init__(tools)
-        self._catalogue = Catalogue([], None if embed is None else Embedder(embed))
+        self._catalogue = Catalogue([], meanings_for(embed))
 
     async def asearch(self, query: str, top_k: int = RESULTS) -> list[Tool]:
         """Find the tools that best match the query, best first."""
