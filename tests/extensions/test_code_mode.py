@@ -309,7 +309,7 @@ def test_a_script_may_call_an_agent_and_a_handoff_stays_the_models(shop):
 def test_scripts_nest_with_a_search_and_a_server():
     server = MCP(f'"{sys.executable}" -m mcp_server_time')
     scripts = [
-        "(await search_tools(query='current time'))[0]['name']",
+        "(await search_tools(query='current time'))['tools'][0]['name']",
         "await call_tool(name='get_current_time', arguments={'timezone': 'Asia/Tokyo'})",
         "await get_current_time(timezone='Asia/Shanghai')",
     ]

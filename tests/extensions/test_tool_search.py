@@ -92,7 +92,7 @@ def test_the_prompt_only_grows_and_keeps_the_call_as_it_was_made(shop):
     requests = agent.model.requests
     names = [spec.name for spec in requests[0].tools]
     assert names == ["search_tools", "call_tool", "escalate", "read_result"]
-    found = json.loads(requests[1].messages[-1].text)[0]
+    found = json.loads(requests[1].messages[-1].text)["tools"][0]
     assert (found["name"], found["parameters"]["required"]) == ("refund", ["order_id", "amount"])
     for before, after in itertools.pairwise(requests):
         assert (after.instructions, after.tools) == (before.instructions, before.tools)
@@ -106,7 +106,7 @@ def test_long_schemas_give_way_but_the_best_match_is_whole():
     model = ScriptedModel([call("search_tools", query="report_4"), "Done."])
     agent = Agent(model, tools=[ToolSearch(tools)])
     agent.run("Go.")
-    first, *others = json.loads(last_result(agent))
+    first, *others = json.loads(last_result(agent))["tools"]
     assert (first["name"], first["parameters"]["properties"]) == ("report_4", {"note": note})
     assert len(others) == 4
     assert len(msgspec.json.encode(others)) < 1000

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from plainloop._util.text import encodable, head, one_line
+from plainloop.extensions.code_mode.process import Process
 from plainloop.extensions.code_mode.values import Allowance, to_json
 from plainloop.messages import Call, Value
 from plainloop.tools.render import render
@@ -68,9 +68,9 @@ class Sandbox:
         self._limits = limits
         self._now = now
         self._sleep = sleep
-        self._open = AsyncExitStack()
-        self._session: monty.AsyncMontySession
-        self._snapshot: monty.AsyncSnapshot
+        self._process = Process()
+        self._session: monty.MontySession
+        self._snapshot: monty.SyncSnapshot
         self._code = ""
         self._printed = ""
         self._waited_at: int | None = None  # the line of the script's last `await`
@@ -91,7 +91,7 @@ class Sandbox:
         return Outcome(self._printed, error=encodable(why))
 
     async def aclose(self) -> None:
-        await self._open.aclose()
+        await self._process.aclose()
 
     async def _step(self, work: Awaitable[None]) -> list[Call] | Outcome:
         import pydantic_monty as monty
@@ -105,7 +105,7 @@ class Sandbox:
             return self._failed(error.display("type-msg"), lines)
         except (monty.MontyError, _OverLimit) as error:
             return self._failed(str(error), [])
-        assert isinstance(self._snapshot, monty.AsyncFutureSnapshot)
+        assert isinstance(self._snapshot, monty.FutureSnapshot)
         position = self._snapshot.position
         if position.filename != _PRELUDE_FILE:
             self._waited_at = self._code.encode().count(b"\n", 0, position.start) + 1
@@ -125,14 +125,13 @@ class Sandbox:
         policy = monty.OSPolicy(
             datetime="call_host", sleep="call_host", random_start={"seed": seed}
         )
-        pool = await self._open.enter_async_context(monty.AsyncMonty(max_processes=1))
-        session = pool.checkout(limits=limits, os_policy=policy)
-        self._session = await self._open.enter_async_context(session)
+        self._session = await self._process.open(limits=limits, os_policy=policy)
         self._code = code
         used = sorted(self._functions.keys() & set(re.findall(r"\w+", code)))
         definitions = "\n".join(f"{name} = __function({name!r})" for name in used)
-        await self._session.feed_run(_PRELUDE + definitions)
-        await self._serve(await self._session.feed_start(code, print_callback=self._print))
+        await self._process.call(self._session.feed_run, _PRELUDE + definitions)
+        first = await self._process.call(self._session.feed_start, code, print_callback=self._print)
+        await self._serve(first)
 
     async def _resume(self, answers: list[Any]) -> None:
         import pydantic_monty as monty
@@ -140,30 +139,30 @@ class Sandbox:
         # One at a time, so that the script's tasks wake in the same order in every process.
         for number, answer in zip(self._handed_out, answers, strict=True):
             snapshot = self._snapshot
-            if not isinstance(snapshot, monty.AsyncFutureSnapshot):
+            if not isinstance(snapshot, monty.FutureSnapshot):
                 return
             if number in snapshot.pending_call_ids:
                 result: monty.ExternalSettledResult = {"return_value": answer}
                 if isinstance(answer, Exception):
                     result = {"exception": answer}
-                await self._serve(await snapshot.resume({number: result}))
+                await self._serve(await self._process.call(snapshot.resume, {number: result}))
 
-    async def _serve(self, snapshot: "monty.AsyncSnapshot") -> None:
+    async def _serve(self, snapshot: "monty.SyncSnapshot") -> None:
         """Answer the script until it has ended, or all of its tasks wait for calls."""
         import pydantic_monty as monty
 
-        while not isinstance(snapshot, monty.AsyncFutureSnapshot | monty.MontyComplete):
-            if isinstance(snapshot, monty.AsyncNameLookupSnapshot):
-                snapshot = await snapshot.resume()
+        while not isinstance(snapshot, monty.FutureSnapshot | monty.MontyComplete):
+            if isinstance(snapshot, monty.NameLookupSnapshot):
+                snapshot = await self._process.call(snapshot.resume)
             elif not snapshot.is_os_function:
-                snapshot = await snapshot.resume(self._take_call(snapshot))
+                snapshot = await self._process.call(snapshot.resume, self._take_call(snapshot))
             elif answer := await self._answer_os(snapshot.function_name, snapshot.args):
-                snapshot = await snapshot.resume(answer)
+                snapshot = await self._process.call(snapshot.resume, answer)
             else:  # files, the environment and other modules
-                snapshot = await snapshot.resume_not_handled()
+                snapshot = await self._process.call(snapshot.resume_not_handled)
         self._snapshot = snapshot
 
-    def _take_call(self, snapshot: "monty.AsyncFunctionSnapshot") -> "monty.ExternalResult":
+    def _take_call(self, snapshot: "monty.FunctionSnapshot") -> "monty.ExternalResult":
         match snapshot.function_name, snapshot.args:
             case "__call", (str(name), tuple(args), dict(kwargs)) if name in self._functions:
                 tool = self._functions[name]
@@ -211,7 +210,8 @@ class Sandbox:
             text, is_json, _ = render(to_json(output, Allowance(MAX_OUTPUT), strict=False))
         except ValueError as error:
             return self.stopped(f"It ran to its end, but the values of its last line {error}.")
-        left = await self._session.feed_run("[str(name)[:80] for name in __unawaited[:100]]")
+        listing = "[str(name)[:80] for name in __unawaited[:100]]"
+        left = await self._process.call(self._session.feed_run, listing)
         unawaited = tuple(name for name in dict.fromkeys(left) if name in self._functions)
         return Outcome(self._printed, None if output is None else text, is_json, "", unawaited)
 

@@ -23,6 +23,7 @@ SEARCH = (
     "Find tools. You have many more than are listed, so use this first whenever you need facts or "
     "must act. It gives the best matches with their parameters, or fails if none matches."
 )
+NEXT = "None of these has run yet. To get the facts or to act, use call_tool with the best one."
 CALL = (
     "Call a tool that search_tools has found. Use its exact name and parameters. "
     "It fails if there is no such tool."
@@ -74,11 +75,11 @@ class ToolSearch(Wrapper):
 
         async def search_tools(
             query: Annotated[str, "What you need to do, in a few words."],
-        ) -> list[Json]:
+        ) -> Json:
             found = await catalogue.search(query, RESULTS)
             if not found:
                 raise ToolError("No tool matches. Search with other words, or in English.")
-            return _describe(found)
+            return {"tools": _describe(found), "next": NEXT}
 
         search = Tool("search_tools", SEARCH, None, search_tools)
         search = search.marked(read_only=True, timeout=None)  # the first may embed every tool
