@@ -49,7 +49,7 @@ def lookup_order(order_id: str) -> dict:
     return dict(order) | {"paid": bool(order["paid"])}
 
 
-@tool(requires_approval=True)
+@tool(requires_approval=True, once=["order_id"])
 def send_refund(order_id: str, amount: int) -> dict:
     """Refund a paid order.
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import pytest
 
-from plainloop import Agent, Call, Flow, Memory, Model, Node, Stop, Tool, tool
+from plainloop import Agent, Call, Flow, Memory, Model, Node, Stop, Tool, ToolSearch, tool
 from plainloop.cli import main
 from plainloop.evals import check
 
@@ -101,7 +101,7 @@ WRITE = {"read_only": False}
 @pytest.mark.parametrize(
     ("name", "opening", "marks", "wanted"),
     [
-        ("send_refund", "Refund an order.", WRITE, "requires_approval=True"),
+        ("cancel_order", "Cancel an order.", WRITE, "requires_approval=True"),
         ("tuikuan", "给订单退款。", WRITE, "requires_approval=True"),
         ("send_email", "Send emails.", WRITE | {"requires_approval": lambda a, c: True}, ""),
         ("add_memo", "Add a line to the user's memo.", WRITE, ""),
@@ -122,9 +122,38 @@ def test_marks(name, opening, marks, wanted):
     assert wanted in fix if wanted else not fix
 
 
+@pytest.mark.parametrize(
+    ("name", "opening", "once", "is_asked"),
+    [
+        ("send_refund", "Refund an order.", True, True),
+        ("payInvoice", "Settle an invoice.", True, True),
+        ("create_payment", "Start it.", True, True),
+        ("transfer", "Move it between accounts.", True, True),
+        ("chuli", "退款给客户。", True, True),
+        ("send_refund", "Refund an order.", ["order_id"], False),
+        ("send_refund", "Refund an order.", False, False),
+        ("update_refund_reason", "Update why it was refunded.", True, False),
+        ("send_invoice", "Send an invoice.", True, False),
+    ],
+)
+def test_a_tool_that_moves_money_is_asked_for_once(name, opening, once, is_asked):
+    marks = WRITE | {"requires_approval": True, "once": once}
+    amount = {"type": "integer", "description": "In cents."}
+    order = {"type": "string", "description": "The order."}
+    fix = fix_for(made(name, opening + FULL, marks, amount=amount, order_id=order))
+    assert f'Mark {name} once=["order_id"]' in fix if is_asked else not fix
+
+
+def test_many_schemas_are_sent_to_tool_search():
+    tools = [made(f"get_{n}", "Look up an order. " * 40 + FULL) for n in range(50)]
+    assert "ToolSearch([...])" in fix_for(*tools)
+    assert not fix_for(*tools[:5])
+    assert not fix_for(ToolSearch(tools))
+
+
 def test_members_are_probed_and_a_directors_gate_reaches_them():
-    clerk = Agent(name="clerk", description="Refunds.", tools=[made("send_refund", marks=WRITE)])
-    assert "Mark send_refund" in fix_for(clerk)
+    clerk = Agent(name="clerk", description="Refunds.", tools=[made("cancel_order", marks=WRITE)])
+    assert "Mark cancel_order" in fix_for(clerk)
     assert not fix_for(clerk, approve_writes=True)
     assert "description=" in fix_for(Agent(name="mute"))
 

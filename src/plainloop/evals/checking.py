@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from plainloop._util.aio import blocking, resolved
 from plainloop._util.text import measure, one_line
 from plainloop.agent import Agent
@@ -36,6 +38,7 @@ from plainloop.tools.toolset import Toolset
 
 MAX_STEPS = 1000
 MAX_MEMORY_TOKENS = 4000
+MAX_SCHEMA_TOKENS = 8000  # of the tools that every request describes
 _LOG = re.compile(
     r"(?im)^\W{0,2}(user|assistant|tool|human|ai|用户|助手)\s*[:：]|^[{\[]\s*[\"{]"
     r"|^\[?\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d|Traceback \(most recent"
@@ -88,6 +91,8 @@ async def acheck(agent: Agent, *cases: Cases) -> list[Check]:
             *await _survival(team, sample),
             *await _ceilings(team, sample),
             *_marks(team),
+            _once(team),
+            _schema_size(team),
             *await _memory(team, len(listed) - len(runs)),
             _line("there are eval cases", broken or ([] if runs else [add])),
             _line("the journal is on disk", _journal(agent)),
@@ -264,6 +269,38 @@ def _marks(team: Team) -> Iterator[Check]:
                 trusted.append(f"Mark {tool.name} untrusted=True: outsiders write what it returns.")
     yield _line("tools that look like writes have a gate", ungated, "\n".join(excused))
     yield _line("tools that bring outside text are marked untrusted", trusted)
+
+
+def _once(team: Team) -> Check:
+    fixes, notes = [], []
+    for tool in (tool for _, toolset in team for tool in toolset.tools.values()):
+        if tool.effect == "managed" or not wording.moves_money(tool):
+            continue
+        name = wording.naming_parameter(tool)
+        if tool.once is False:
+            notes.append(f"{tool.name} has once=False, so nothing holds a repeat back.")
+        elif tool.once is True and name:
+            fixes.append(
+                f'Mark {tool.name} once=["{name}"], or with whichever parameters name the '
+                "payment: then no other run or user can make it again unasked."
+            )
+        elif tool.once is True:
+            fixes.append(f"Give {tool.name} a parameter that names the payment, for once=[...].")
+    return _line("tools that move money name their effect", fixes, "\n".join(dict.fromkeys(notes)))
+
+
+def _schema_size(team: Team) -> Check:
+    fixes = []
+    for member, toolset in team:
+        specs = toolset.setup.tools
+        tokens = measure(msgspec.json.encode(specs).decode()).tokens
+        if tokens > MAX_SCHEMA_TOKENS and member.needs_model:
+            fixes.append(
+                f"Put the rarely used tools of {member.name} in ToolSearch([...]): its "
+                f"{len(specs)} schemas add about {tokens:,} tokens to every request, and the "
+                f"limit is {MAX_SCHEMA_TOKENS:,}."
+            )
+    return _line("the tools' schemas are small enough to send", fixes)
 
 
 async def _memory(team: Team, recall_cases: int) -> list[Check]:

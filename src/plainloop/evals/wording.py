@@ -43,6 +43,18 @@ _WRITES = _words(
     r"|cancel|publish|post|submit|upload|deploy|execute|modify|edit|buy|reply|forward|issue)s?",
     "发送|删除|写入|创建|新建|更新|修改|保存|退款|退还|支付|转账|预订|取消|发布|提交|上传|下单",
 )
+_MOVES_MONEY = _words(
+    r"(refund|pay|payout|charge|reimburse|withdraw|remit|disburse|purchase|buy)s?"
+    r"|(send|make|create|issue|process|capture|add|apply|grant|transfer|wire)s? (\w+ ){0,2}"
+    r"(payment|money|fund|transfer|credit(?! card)|deposit)s?",
+    "退款|退费|退钱|支付|付款|扣款|扣费|打款|转账|汇款|提现|充值|赔付",
+)
+_AMOUNT = _words(r"amount|cents", "金额")
+_PASSES_ON = _words(r"(transfer|wire|credit|debit|deposit|bill)s?", "划转")
+_ABOUT_MONEY = _words(
+    r"(set|update|change|modify|edit|delete|remove|notify|email|log|tag|mark|draft)s?",
+    "设置|修改|更新|删除|通知|标记",
+)
 _KEEPS = _words(r"(add|append|save|remember|record)s?", "添加|追加|保存|记")
 _NOTES = _words(r"memos?|notes?|reminders?|preferences?|preferred", "备忘|笔记|便签|偏好|常用")
 _READS = _words(
@@ -126,6 +138,22 @@ def looks_like_a_write(tool: Tool) -> bool:
     if _READS.match(name):
         return bool(re.search(" (and|or) ", name) and _WRITES.search(name))
     return bool(_WRITES.search(name) or not _READS.match(opening))
+
+
+def moves_money(tool: Tool) -> bool:
+    name, opening = _spaced(tool.name), _opening(tool)
+    if tool.read_only or not looks_like_a_write(tool) or _ABOUT_MONEY.match(name):
+        return False
+    has_amount = _AMOUNT.search(_spaced(" ".join(parameters(tool))))
+    named = _MOVES_MONEY.search(name) or (has_amount and _PASSES_ON.search(name))
+    return bool(named or _MOVES_MONEY.match(opening))
+
+
+def naming_parameter(tool: Tool) -> str | None:
+    """Guess which parameter names the effect of a call, such as order_id."""
+    names = list(parameters(tool))
+    ids = (name for name in names if re.search(r"\b(id|no|number)$|号$", _spaced(name), re.I))
+    return next(ids, names[0] if names else None)
 
 
 def only_keeps_a_note(tool: Tool) -> bool:
