@@ -83,12 +83,8 @@ def find_user_id_by_name_zip(context: Context, first_name: str, last_name: str, 
     """Find a user's id by their name and zip code. It fails if nobody has them."""
     wanted = first_name.lower(), last_name.lower(), zip
     for user in context.deps["users"].values():
-        name = user["name"]
-        if (
-            name["first_name"].lower(),
-            name["last_name"].lower(),
-            user["address"]["zip"],
-        ) == wanted:
+        first, last = user["name"]["first_name"], user["name"]["last_name"]
+        if (first.lower(), last.lower(), user["address"]["zip"]) == wanted:
             return user["user_id"]
     raise ToolError("No user has that name and zip code.")
 

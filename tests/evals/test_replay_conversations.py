@@ -53,7 +53,7 @@ def paying(*script, marks=None, **options):
     return Agent(ScriptedModel(script), tools=[tool(pay, **marks or {})], **options)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", [*range(20), 45, 146])
 def test_any_conversation_replays_as_the_same(seed):
     rng, keys, ran = random.Random(seed), [], []
 

@@ -120,6 +120,10 @@ class Team:
         for call_id, call in state.calls.items():
             if call.child and not copied.calls[call_id].child:
                 copied.adopt(copied.calls[call_id], self.snapshot(call.child))
+        # Reads that were under way side by side go on, although one before them now waits.
+        resumed_at = self.top.resumed.at if self.top.resumed else 0
+        in_order = sorted(copied.open_calls.values(), key=lambda c: not _is_at_work(c, resumed_at))
+        copied.open_calls = {each.call.id: each for each in in_order}
         return copied
 
     def has_reported(self, run_id: str) -> bool:
@@ -177,6 +181,11 @@ def _comes_from_outside(team: Team, event: Event) -> bool:
         return bool(call and call.waiting)
     is_outside = isinstance(event, events.Queued | events.Resumed | events.Received)
     return is_outside and event.run_id == team.recording.run
+
+
+def _is_at_work(call: CallState, since: float) -> bool:
+    waits = call.waiting or (call.child and call.child.waits())
+    return bool(call.started and call.started.at > since and not waits)
 
 
 def _timed(run_events: list[Event]) -> Iterator[tuple[float, Event]]:
