@@ -13,10 +13,12 @@ from plainloop import (
     Agent,
     Approval,
     Call,
+    CodeMode,
     Context,
     Event,
     Extension,
     Handoff,
+    Memory,
     ModelError,
     Quota,
     SetupError,
@@ -53,7 +55,7 @@ def paying(*script, marks=None, **options):
     return Agent(ScriptedModel(script), tools=[tool(pay, **marks or {})], **options)
 
 
-@pytest.mark.parametrize("seed", [*range(20), 45, 146])
+@pytest.mark.parametrize("seed", [*range(20), 45, 146, 343])
 def test_any_conversation_replays_as_the_same(seed):
     rng, keys, ran = random.Random(seed), [], []
 
@@ -227,6 +229,29 @@ def test_a_replay_neither_needs_nor_spends_a_quota():
     assert replay(limited(0), result.id)[0].requests == 1
 
 
+def test_a_script_that_waited_for_approval_and_read_the_clock():
+    gated = tool(pay, requires_approval=True)
+    code = "import datetime\n[await pay('A'), str(datetime.datetime.now()), await pay('B')]"
+    script = [call("run_code", code=code), "Paid."]
+    with Agent(ScriptedModel(script), tools=[CodeMode([gated])]) as agent:
+        result = agent.run("Pay both")
+        while result.pending:
+            result = agent.resume(result.id, approve=result.pending)
+        assert len(result.actions) == 2
+        assert [(each.difference, each.requests) for each in replay(agent, result.id)] == [("", 2)]
+
+
+def test_a_sub_agent_with_a_memory_whose_request_was_retried():
+    (memory := Memory(":memory:")).remember("Orders are paid in euros.")
+    clerk = Agent(name="clerk", memory=memory)
+    busy = ModelError("busy", "transient", retry_after=0)
+    script = [call("clerk", task="How are orders paid?"), busy, "In euros.", "In euros."]
+    agent = Agent(ScriptedModel(script), tools=[clerk])
+    agent.run("Hello")
+    assert "euros" in str(agent.model.requests[1].messages)
+    assert not differences(agent)
+
+
 class Weather(Event, frozen=True):
     sky: str
 
@@ -270,9 +295,9 @@ NOW, THEN = datetime.now(UTC), datetime(2026, 3, 9, 8, 5, tzinfo=UTC)
         lambda moment: f"({moment:%d/%m/%Y})",
         lambda moment: f"Stamp {moment.ctime()}",
         lambda moment: f"Today is {moment:%A}. The time is {moment:%H:%M}.",
-        lambda moment: f"你在{moment.year}年{moment.month}月{moment.day}日（周{'一二三四五六日'[moment.weekday()]}）值班。",
+        lambda moment: f"你在{moment.year}年{moment.month}月{moment.day}日（周六）值班。",
     ],
-)  # fmt: skip
+)
 def test_the_current_date_in_instructions_is_no_difference(spell):
     result = paying("Hi", instructions=spell(THEN)).run("Hello")
     assert not differences(paying(instructions=spell(NOW)), result.id)

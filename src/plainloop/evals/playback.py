@@ -12,7 +12,7 @@ from plainloop.errors import Stop, ToolError
 from plainloop.evals.dates import with_recorded_clock
 from plainloop.evals.differences import between, between_results
 from plainloop.evals.isolation import Rehearsal, as_returned
-from plainloop.evals.segments import OWN_STOPS, Segment
+from plainloop.evals.segments import OWN_STOPS, Segment, team_states
 from plainloop.events import Asked, CallFinished, Cause, Event, Goal, Recalled, Resumed
 from plainloop.extensions.subagents import NO_LIMIT
 from plainloop.guards import Guard, GuardFunction
@@ -72,8 +72,8 @@ class Playback(Rehearsal):
         state, intent = run.state, run.state.request
         exchanges = self.segment.tapes[state.id].exchanges
         if not exchanges:
-            had_memory = any(isinstance(event, Recalled) for event in state.events)
-            if state.reply and had_memory:
+            recorded = self.segment.recorded.get(state.id)
+            if state.reply and recorded and _of_kind(recorded.events, Recalled):
                 raise Stop("It could not update its memory then either.")
             self._run_out(state, "today it makes a request that the recorded run did not")
         then = exchanges.popleft()
@@ -143,12 +143,25 @@ class Playback(Rehearsal):
     async def observe(
         self, run: Run, kind: type[AnEvent], look: Callable[[], Awaitable[AnEvent]]
     ) -> AnEvent:
-        state = run.state
+        if event := self._next_recorded(run.state, kind):
+            return event
+        if kind is Recalled:  # format 1 does not look again on a resume
+            return kind(())  # type: ignore[call-arg]
+        # A sub-agent is entered again with each segment, where the recorded one just went on.
+        if run.above and (earlier := _of_kind(run.state.events, kind)):
+            return earlier[-1]
+        # It is no difference yet, since the extension may have coped with a failure then.
+        raise LookupError(f"the recorded run has no {kind.__name__} here")
+
+    async def change(
+        self, run: Run, kind: type[AnEvent], act: Callable[[], Awaitable[AnEvent]]
+    ) -> AnEvent | None:
+        return self._next_recorded(run.state, kind)
+
+    def _next_recorded(self, state: State, kind: type[AnEvent]) -> AnEvent | None:
         recorded = _of_kind(self.segment.tapes[state.id].events, kind)
         played = _of_kind(state.events[self._first_seq.get(state.id, 0) :], kind)
-        if len(played) >= len(recorded):  # the extension may have coped with a failure then, too
-            raise LookupError(f"the recorded run has no {kind.__name__} here")
-        return recorded[len(played)]
+        return recorded[len(played)] if len(played) < len(recorded) else None
 
     def call_then(self, run_id: str, call_id: str) -> CallState | None:
         state = self.segment.recorded.get(run_id)
@@ -203,10 +216,6 @@ class Playback(Rehearsal):
         if recorded and recorded.ended and recorded.ended.reason:
             raise Stop(recorded.ended.detail, recorded.ended.reason)
         raise Stop("The segment ends here.", "cancelled")
-
-
-def team_states(top: State) -> list[State]:
-    return [top, *(call.child for *_, call in top.walk() if call.child)]
 
 
 def spell(call: CallState) -> str:

@@ -84,7 +84,11 @@ async def _play(segment: Segment, config: RunConfig, playback: Playback) -> None
     # The recorded ceilings hold, but for the one on time.
     run.record(Resumed(state.budget.replace(max_seconds=NO_LIMIT.max_seconds)))
     record_setup(run)
-    ended = await _drive(run, is_entry=segment.is_entry)
+    try:
+        ended = await _drive(run, is_entry=segment.is_entry)
+    finally:
+        if run.tasks:
+            await run.cancel_tasks()
     if playback.difference:
         raise Stop
     how = f"today it ends as {ended.outcome}{f' ({ended.detail})' if ended.detail else ''}"

@@ -1,15 +1,14 @@
 """Making a case that expects what a run, or a whole thread, did."""
 
 import bisect
-import itertools
 from collections.abc import Iterator
 from operator import itemgetter
 
 from plainloop.errors import SetupError
 from plainloop.evals.matching import as_chosen
-from plainloop.evals.recordings import Recording, recording_of
+from plainloop.evals.recordings import recording_of
 from plainloop.evals.segments import Team
-from plainloop.events import Decided, Ended, Event, Received, Replied, Started
+from plainloop.events import Decided, Ended, Event, Received, Replied, Resumed, Started
 from plainloop.messages import Json, as_openai
 from plainloop.protocols import Journal
 from plainloop.runs.catching_up import WITHDRAW
@@ -48,28 +47,42 @@ async def case_of_thread(journal: Journal, run_id: str) -> Json:
     if not records:
         raise _unfinished(run_id)
     recordings = [await recording_of(journal, each.id) for each in records]
-    starts = list(map(_start_time, recordings))
+    openings = sorted(
+        event.at
+        for recording in recordings
+        for event in recording.own_events
+        if isinstance(event, Started | Resumed)
+    )
     teams = list(map(Team, recordings))
-    timed = [each for n, team in enumerate(teams, 1) for each in _turns(team, starts[n:])]
+    timed = [each for team in teams for each in _turns(team, openings)]
     turns = [turn for _, turn in sorted(timed, key=itemgetter(0))]
     said = turns[0] if len(turns) == 1 else {"turns": turns}
     return _without_empty(said | _setting([team.top for team in teams]))
 
 
-def _start_time(recording: Recording) -> float:
-    return next(event.at for event in recording.own_events if isinstance(event, Started))
+def _visits(team: Team, openings: list[float]) -> Iterator[list[Event]]:
+    """Split a run's events wherever another run of its thread had a go while it waited."""
+    events: list[Event] = []
+    has_begun = False
+    for event in team.timeline():
+        has_begun |= isinstance(event, Started)
+        if has_begun and isinstance(event, Resumed) and event.run_id == team.recording.run:
+            following = bisect.bisect_right(openings, events[-1].at)
+            if following < len(openings) and openings[following] < event.at:
+                yield events
+                events = []
+        events.append(event)
+    yield events
 
 
-def _turns(team: Team, later_starts: list[float]) -> Iterator[tuple[float, Json]]:
-    """Yield a run's turn; and one more for each time that it went on after a later message."""
+def _turns(team: Team, openings: list[float]) -> Iterator[tuple[float, Json]]:
+    """Yield a run's turn; and one more for each time that it went on after another run."""
     listed: dict[tuple[str, str], Json] = {}
-    windows = itertools.groupby(team.timeline(), lambda e: bisect.bisect(later_starts, e.at))
-    for number, (_, window) in enumerate(windows):
-        events = list(window)
+    for number, events in enumerate(_visits(team, openings)):
         for event in events:
             team.apply(event)
         top = team.top
-        if not (top.goal and (top.ended or later_starts)):
+        if not (top.goal and (top.ended or openings)):
             raise _unfinished(top.id)
         if top.goal.media or any(isinstance(each, Received) and each.media for each in events):
             raise SetupError(f"Run {top.id} has attachments, which a case cannot hold: replay it.")
@@ -79,10 +92,11 @@ def _turns(team: Team, later_starts: list[float]) -> Iterator[tuple[float, Json]
             if listing and listing != listed.get((state.id, call.call.id)):
                 listed[state.id, call.call.id] = listing
                 calls.append(listing)
-        if number and not calls:  # it was only withdrawn
+        answers = answers_in(team, events)
+        if number and not (calls or answers):  # it was only withdrawn
             continue
         turn: Json = {"resume": True} if number else {"goal": top.goal.text}
-        turn |= {"calls": calls, "answers": answers_in(team, events), "sends": _sends(top, events)}
+        turn |= {"calls": calls, "answers": answers, "sends": _sends(top, events)}
         yield events[0].at, _without_empty(turn | _ending(top, events))
 
 

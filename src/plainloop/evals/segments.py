@@ -46,12 +46,15 @@ class Tape:
         self.events: list[Event] = []
         self.exchanges: deque[Exchange] = deque()
         # By the id of the call.
-        self.started: set[str] = set()
+        self.active: set[str] = set()  # those that began or ended here
+        self.started: set[str] = set()  # those of a tool's own code
         self.approvals: dict[str, events.Asked] = {}
         self.outcomes: dict[str, events.CallFinished | events.Asked] = {}
 
     def add(self, event: Event, state: State) -> None:
         self.events.append(event)
+        if isinstance(event, events.CallStarted | events.CallFinished):
+            self.active.add(event.call_id)
         match event:
             case events.Requested():
                 request = build_request(state.conversation, event)
@@ -78,6 +81,20 @@ class Segment:
         """Tell whether something other than the loop's own rules ended it."""
         ended = self.recorded[self.start.id].ended
         return not ended or ended.reason not in (None, *OWN_STOPS)
+
+    def ready(self) -> "Segment":
+        """Let reads that had been allowed together go on, although an earlier one now waits."""
+        if self.is_entry or not self.start.waits():
+            return self
+        for state in team_states(self.start):
+            calls = sorted(state.open_calls.values(), key=lambda c: not self._is_active(state, c))
+            state.open_calls = {each.call.id: each for each in calls}
+        return self
+
+    def _is_active(self, state: State, call: CallState) -> bool:
+        members = team_states(call.child) if call.child else []
+        has_events = any(self.tapes[member.id].events for member in members)
+        return has_events or call.call.id in self.tapes[state.id].active
 
 
 class Team:
@@ -120,10 +137,6 @@ class Team:
         for call_id, call in state.calls.items():
             if call.child and not copied.calls[call_id].child:
                 copied.adopt(copied.calls[call_id], self.snapshot(call.child))
-        # Reads that were under way side by side go on, although one before them now waits.
-        resumed_at = self.top.resumed.at if self.top.resumed else 0
-        in_order = sorted(copied.open_calls.values(), key=lambda c: not _is_at_work(c, resumed_at))
-        copied.open_calls = {each.call.id: each for each in in_order}
         return copied
 
     def has_reported(self, run_id: str) -> bool:
@@ -148,13 +161,17 @@ class Team:
         return SetupError(f"Run {self.recording.run} lacks events: export it again.")
 
 
+def team_states(top: State) -> list[State]:
+    return [top, *(call.child for *_, call in top.walk() if call.child)]
+
+
 def segments_of(recording: Recording) -> Iterator[Segment]:
     team = Team(recording)
     segment: Segment | None = None
     is_entry = has_news = False  # of the prelude so far
     for event in team.timeline():
         if segment and _comes_from_outside(team, event):
-            yield segment
+            yield segment.ready()
             segment = None
         if not segment:
             is_late = team.has_reported(event.run_id)
@@ -168,10 +185,10 @@ def segments_of(recording: Recording) -> Iterator[Segment]:
             is_entry = has_news = False
         segment.tapes[event.run_id].add(event, team.apply(event))
         if isinstance(event, events.RequestFailed):
-            yield segment
+            yield segment.ready()
             segment = None
     if segment:
-        yield segment
+        yield segment.ready()
 
 
 def _comes_from_outside(team: Team, event: Event) -> bool:
@@ -181,11 +198,6 @@ def _comes_from_outside(team: Team, event: Event) -> bool:
         return bool(call and call.waiting)
     is_outside = isinstance(event, events.Queued | events.Resumed | events.Received)
     return is_outside and event.run_id == team.recording.run
-
-
-def _is_at_work(call: CallState, since: float) -> bool:
-    waits = call.waiting or (call.child and call.child.waits())
-    return bool(call.started and call.started.at > since and not waits)
 
 
 def _timed(run_events: list[Event]) -> Iterator[tuple[float, Event]]:
