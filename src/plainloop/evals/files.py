@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import yaml
 
-from plainloop._util.text import one_line, read_text
+from plainloop._util.text import one_line, plain, read_text
 from plainloop.errors import SetupError
 from plainloop.evals import spreadsheets
 from plainloop.evals.cases import ENDINGS, Case, Checks, ListedCall, RecallCase, SentMessage, Turn
@@ -319,7 +319,7 @@ def _check_spelling(path: str, name: str, tools: Collection[str]) -> None:
 
 
 def _letters_of(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
+    return re.sub(r"[\W_]", "", plain(name))
 
 
 def _fields(given: Json, kind: Any, path: str) -> Json:

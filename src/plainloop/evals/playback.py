@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from plainloop import writes
 from plainloop._util.aio import resolved
@@ -146,7 +146,7 @@ class Playback(Rehearsal):
         if event := self._next_recorded(run.state, kind):
             return event
         if kind is Recalled:  # format 1 does not look again on a resume
-            return kind(())  # type: ignore[call-arg]
+            return cast(AnEvent, Recalled(()))
         # A sub-agent is entered again with each segment, where the recorded one just went on.
         if run.above and (earlier := _of_kind(run.state.events, kind)):
             return earlier[-1]
