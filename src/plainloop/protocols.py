@@ -216,16 +216,6 @@ class Changes(Value, frozen=True):
     taken: Sequence[int] = ()  # the numbers of mail
 
 
-class Day(Value, frozen=True, omit_defaults=False):
-    """The runs with no parent that started on one day, and have one outcome."""
-
-    day: int  # whole periods of 86,400 seconds after the `since` that was asked for
-    outcome: Outcome | Literal["running"]
-    runs: int
-    cost_cents: float  # of those whose price is known
-    unpriced: int  # how many have none
-
-
 class Filters(TypedDict, total=False):
     id: str | None
     agent: str | None
@@ -308,9 +298,6 @@ class Journal(Protocol):
 
     async def running(self) -> list[RunRecord]:
         """List the runs that have not ended and are not scheduled for later, oldest first."""
-
-    async def days(self, since: float, agent: str | None, user: str | None) -> list[Day]:
-        """Total the runs that started at or after `since`, in any order. None is "any"."""
 
     async def pending(self, **filters: Unpack[PendingFilters]) -> list[Pending]:
         """List open items, oldest first. A write under way is one only if its holder is gone."""

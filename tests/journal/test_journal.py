@@ -14,7 +14,7 @@ from plainloop import Agent, RunBusy, RunRecord, SetupError, UnknownRun
 from plainloop._util.aio import block_on
 from plainloop.events import Budget, Configured, Ended, Goal, Queued, Setup, Started
 from plainloop.journal import open_journal
-from plainloop.protocols import Day, Mail
+from plainloop.protocols import Mail
 from plainloop.testing import ScriptedModel
 
 
@@ -175,18 +175,6 @@ def test_runs_are_filtered_searched_and_paged(journal):
         assert journal.ids(**filters) == expected, filters
     with pytest.raises(SetupError, match="no filter"):
         journal.runs(colour="red")
-
-
-def test_days_are_totalled(journal):
-    journal.finished("early", started=5)
-    journal.finished("a", started=10, cost_cents=1.5)
-    journal.finished("b", started=86_409, cost_cents=None, user="u")
-    journal.finished("c", started=86_410, cost_cents=None, agent="x")
-    journal.finished("child", started=10, cost_cents=9, parent="a")
-    first, second = Day(0, "done", 2, 1.5, 1), Day(1, "done", 1, 0, 1)
-    assert sorted(journal.days(10, None, None), key=lambda day: day.day) == [first, second]
-    assert journal.days(10, "x", None) == [second]
-    assert journal.days(10, None, "u") == [Day(0, "done", 1, 0, 1)]
 
 
 def test_delete_takes_sub_agents_and_spares_a_shared_setup(journal):

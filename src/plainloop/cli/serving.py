@@ -13,6 +13,7 @@ from plainloop.cli import apps
 from plainloop.cli.options import Commands, add_command
 from plainloop.cli.terminal import out, say
 from plainloop.errors import SetupError, missing_extra
+from plainloop.journal import default_store, is_postgres
 from plainloop.runs.config import check_models
 
 if TYPE_CHECKING:
@@ -35,6 +36,11 @@ def ui(args: argparse.Namespace) -> int:
     from plainloop.memory import Memory
     from plainloop.web import App
 
+    named = args.store or os.environ.get("PLAINLOOP_STORE")
+    if named and not (is_postgres(named) or os.path.isfile(os.path.expanduser(named))):
+        raise SetupError(f"There is no store at {named}: check the path.")
+    if not (named or os.path.isfile(default_store())):
+        say(f"There is no store at {default_store()} yet. To read another, give --store.")
     agent = Agent(store=args.store, memory=Memory(args.store))
     agent.runs(limit=1)  # a store that cannot be read is refused now
     return _serve(App(agent, read_only=True), args)

@@ -23,7 +23,6 @@ from plainloop.messages import Json, as_json
 from plainloop.protocols import (
     CallRecord,
     Changes,
-    Day,
     Filters,
     Mail,
     Pending,
@@ -74,7 +73,7 @@ _UNREAD_MAIL = (
 )
 _TAKE_MAIL = "UPDATE {p}mail SET taken = TRUE, body = '', due = NULL WHERE number = $1"
 
-_TOP_LEVEL = "coalesce(parent, '') = ''"  # spelt so that no planner takes the index of parents
+TOP_LEVEL = "coalesce(parent, '') = ''"  # spelt so that no planner takes the index of parents
 _HAS_LABEL = "run.id IN (SELECT run_id FROM {p}labels WHERE label = {value})"
 _RUN_CONDITIONS = {
     "origin": "origin IN ('', {value})",
@@ -134,7 +133,7 @@ class SQLJournal(abc.ABC):
     async def runs(self, **filters: Unpack[Filters]) -> list[RunRecord]:
         conditions, values = _conditions(filters, Filters, _RUN_CONDITIONS)
         if filters.get("id") is None and filters.get("parent") is None:
-            conditions.append(_TOP_LEVEL)
+            conditions.append(TOP_LEVEL)
         sql = f"{' AND '.join(conditions)} ORDER BY number DESC"
         if (limit := filters.get("limit")) is None or limit < 0:
             return await self._records(sql, *values)
@@ -142,18 +141,8 @@ class SQLJournal(abc.ABC):
 
     async def running(self) -> list[RunRecord]:
         # "+ 0" keeps a planner from walking all runs just to have them in order.
-        condition = f"outcome = 'running' AND turn >= 0 AND {_TOP_LEVEL} ORDER BY number + 0"
+        condition = f"outcome = 'running' AND turn >= 0 AND {TOP_LEVEL} ORDER BY number + 0"
         return await self._records(condition)
-
-    async def days(self, since: float, agent: str | None, user: str | None) -> list[Day]:
-        sql = f"""
-            SELECT {self.whole.format("(started - $1) / 86400")}, outcome, count(*),
-                coalesce(sum(cost_cents), 0.0), count(*) - count(cost_cents)
-            FROM {{p}}runs WHERE started >= $1 AND {_TOP_LEVEL}
-                AND (CAST($2 AS text) IS NULL OR agent = $2)
-                AND (CAST($3 AS text) IS NULL OR "user" = $3) GROUP BY 1, 2
-        """
-        return [Day(*row) for row in await self._query(sql, since, agent, user)]
 
     def _earlier(self, started: Started) -> tuple[str, tuple[object, ...]]:
         values = started.thread, started.user, started.since, started.turn
@@ -161,7 +150,7 @@ class SQLJournal(abc.ABC):
 
     async def _records(self, condition: str, *values: object) -> list[RunRecord]:
         sql = f"SELECT {COLUMNS} FROM {{p}}runs AS run WHERE {condition}"
-        return list(map(_as_record, await self._query(sql, *values)))
+        return list(map(as_record, await self._query(sql, *values)))
 
     # Open items and writes.
 
@@ -419,7 +408,7 @@ def as_row(record: RunRecord) -> tuple[object, ...]:
     return (*fields, msgspec.json.encode(metadata).decode() if metadata else None)
 
 
-def _as_record(row: Any) -> RunRecord:
+def as_record(row: Any) -> RunRecord:
     *fields, metadata = row
     record = RunRecord(*fields)
     decoded = msgspec.json.decode(metadata) if metadata else {}
@@ -459,7 +448,7 @@ def _filter_values(name: str, given: Any) -> list[Any]:
         if not isinstance(given, int | float):
             raise SetupError(f"after must be the `since` of an item, not {given!r}.")
         return [float(given)]
-    return [_pattern(given) if name == "search" else str(given)]
+    return [like_pattern(given) if name == "search" else str(given)]
 
 
 def _labels(metadata: Json) -> list[str]:
@@ -468,7 +457,7 @@ def _labels(metadata: Json) -> list[str]:
     ]
 
 
-def _pattern(search: object) -> str:
+def like_pattern(search: object) -> str:
     if not (isinstance(search, str) and search):  # it would match, and delete, every run
         raise SetupError("search must be some text, or None.")
     return "%" + re.sub(r"[\\%_]", r"\\\g<0>", search.replace("\0", " ")) + "%"

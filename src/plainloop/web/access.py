@@ -35,8 +35,7 @@ class Access:
     async def identify(self, request: Request) -> Caller:
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
         bearer = bearer.strip() if scheme.lower() == "bearer" else ""
-        if request.method not in ("GET", "HEAD") and _is_foreign(request, bool(bearer)):
-            raise HTTPException(403, "Pages of other sites may not use this server.")
+        refuse_other_sites(request, has_bearer=bool(bearer))
         name, session = self.cookie
         has_cookie = not bearer and _same(request.cookies.get(name, ""), session)
         if _same(bearer, self.token) or has_cookie or self.came_by_link(request):
@@ -54,6 +53,9 @@ class Access:
     def came_by_link(self, request: Request) -> bool:
         return request.method == "GET" and _same(request.query_params.get("token", ""), self.token)
 
+    def is_token(self, given: str) -> bool:
+        return _same(given, self.token)
+
     def _sign(self, text: str) -> str:
         return hmac.new(self.secret.encode(), text.encode(), "sha256").hexdigest()[:32]
 
@@ -67,6 +69,11 @@ def _given(token: str | None, variable: str) -> str:
 
 def _same(given: str, secret: str) -> bool:
     return bool(secret) and hmac.compare_digest(given.encode(errors="replace"), secret.encode())
+
+
+def refuse_other_sites(request: Request, *, has_bearer: bool = False) -> None:
+    if request.method not in ("GET", "HEAD") and _is_foreign(request, has_bearer):
+        raise HTTPException(403, "Pages of other sites may not use this server.")
 
 
 def _is_foreign(request: Request, has_bearer: bool) -> bool:

@@ -18,10 +18,11 @@ from plainloop.errors import SetupError
 from plainloop.journal import has_queue
 from plainloop.service import RunService
 from plainloop.service.service import MAX_RUNS
-from plainloop.web import api, completions, openapi, pages
+from plainloop.web import api, completions, openapi, pages, sign_in
 from plainloop.web.access import Access, Login
 from plainloop.web.context import Endpoint, RequestContext, Site
 from plainloop.web.responses import as_http_error, error_body, json_response
+from plainloop.web.views.indexer import Indexer
 
 MAX_BODY = 4_000_000
 
@@ -77,7 +78,14 @@ class App:
             described = [each for each in api.ENDPOINTS if each.method == "GET"]
         else:
             described = [*api.ENDPOINTS, *completions.ENDPOINTS]
-        self._site = Site(self.service, read_only, max_body, described)
+        self._site = Site(
+            self.service,
+            read_only,
+            max_body,
+            described,
+            indexer=Indexer(agent.journal),
+            cookie_name=self.access.cookie[0],
+        )
         routes = [self._route(each) for each in (*described, openapi.ENDPOINT, *pages.ENDPOINTS)]
         static = Mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
         self._routed = Starlette(
@@ -94,6 +102,7 @@ class App:
             yield
         finally:
             await self.service.close()
+            await self._site.indexer.aclose()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -116,11 +125,19 @@ class App:
             await send(message)
 
         try:
+            if response := await sign_in.sign_in_or_out(request, self.access):
+                await response(scope, receive, send_safely)
+                return
             caller = await self.access.identify(request)
             if "\0" in scope["path"] or b"%00" in scope["query_string"]:
                 raise SetupError("The address holds a NUL character: remove it.")
         except Exception as error:
-            await _refusal(request, error)(scope, receive, send_safely)
+            is_stranger = isinstance(error, HTTPException) and error.status_code == 401
+            if is_stranger and _wants_a_page(request):
+                response = sign_in.ask_to_sign_in(request, self.access)
+            else:
+                response = _refusal(request, error)
+            await response(scope, receive, send_safely)
         else:  # a state of its own, since a server may share one between a connection's requests
             await self._routed({**scope, "state": {"caller": caller}}, receive, send_safely)
 
@@ -135,9 +152,8 @@ class App:
         return Route(endpoint.path, answer, methods=[endpoint.method])
 
     def _cookie(self, request: Request) -> str:
-        carrier, secure = Response(), request.url.scheme == "https"
-        path = request.scope.get("root_path") or "/"
-        carrier.set_cookie(*self.access.cookie, path=path, secure=secure, httponly=True)
+        carrier = Response()
+        sign_in.set_cookie(carrier, request, self.access)
         return carrier.headers["set-cookie"]
 
 
@@ -147,9 +163,13 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
     return _refusal(request, error)
 
 
+def _wants_a_page(request: Request) -> bool:
+    return "text/html" in request.headers.get("accept", "")
+
+
 def _refusal(request: Request, error: Exception) -> Response:
     refusal = as_http_error(error)
-    if "text/html" in request.headers.get("accept", ""):
+    if _wants_a_page(request):
         response = pages.refusal(request, refusal)
     else:
         response = json_response(error_body(refusal), refusal.status_code)

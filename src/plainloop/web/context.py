@@ -13,6 +13,7 @@ from plainloop.protocols import RunRecord
 from plainloop.service import Caller, RunHandle, RunService
 from plainloop.service.rights import require_staff
 from plainloop.web.responses import json_response
+from plainloop.web.views.indexer import Indexer
 
 T = TypeVar("T")
 
@@ -24,6 +25,8 @@ class Site(NamedTuple):
     read_only: bool
     max_body: int
     endpoints: "Sequence[Endpoint]"  # those that OpenAPI describes
+    indexer: Indexer
+    cookie_name: str  # of the cookie that the token gives
 
 
 class RequestContext:

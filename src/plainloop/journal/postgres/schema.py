@@ -82,7 +82,30 @@ MIGRATIONS = [
         plainloop_pgqueuer_schedules;
     DROP FUNCTION IF EXISTS plainloop_fn_pgqueuer_changed;
     DROP TYPE IF EXISTS plainloop_pgqueuer_status;
-    CREATE TABLE plainloop_shared (name text PRIMARY KEY, value text NOT NULL)
+    CREATE TABLE plainloop_shared (name text PRIMARY KEY, value text NOT NULL);
+    CREATE TABLE plainloop_summaries (
+        run bigint PRIMARY KEY REFERENCES plainloop_runs ON DELETE CASCADE,
+        updated float8 NOT NULL, is_final boolean NOT NULL, events integer NOT NULL,
+        escalated boolean NOT NULL, steps bigint NOT NULL, cents float8, seconds float8 NOT NULL
+    );
+    CREATE INDEX ON plainloop_summaries (run) WHERE NOT is_final;
+    CREATE TABLE plainloop_tallies (
+        run bigint NOT NULL REFERENCES plainloop_runs ON DELETE CASCADE, kind text NOT NULL,
+        name text NOT NULL, uses integer NOT NULL, failures integer NOT NULL,
+        cents float8 NOT NULL, unpriced integer NOT NULL, seconds float8 NOT NULL
+    );
+    CREATE INDEX ON plainloop_tallies (run);
+    CREATE TABLE plainloop_decisions (
+        run bigint NOT NULL REFERENCES plainloop_runs ON DELETE CASCADE, at float8 NOT NULL,
+        body text NOT NULL
+    );
+    CREATE INDEX ON plainloop_decisions (run);
+    CREATE INDEX ON plainloop_decisions (at);
+    CREATE TABLE plainloop_texts (
+        run bigint PRIMARY KEY REFERENCES plainloop_runs ON DELETE CASCADE, text text NOT NULL,
+        trigrams integer[] NOT NULL
+    );
+    CREATE INDEX ON plainloop_texts USING gin (trigrams) WITH (gin_pending_list_limit = 256)
     """,
 ]
 

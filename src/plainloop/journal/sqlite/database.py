@@ -188,6 +188,12 @@ def transaction(connection: sqlite3.Connection, *, durable: bool = False) -> Ite
             connection.execute("PRAGMA synchronous = NORMAL")
 
 
+def texts_are_indexed(db: sqlite3.Connection) -> bool | None:
+    """Tell whether the table that the pages search is FTS5's. Return None if there is none yet."""
+    rows = db.execute("SELECT rootpage FROM sqlite_master WHERE name = 'texts'").fetchall()
+    return not rows[0][0] if rows else None
+
+
 def _create(file: Path) -> None:
     # Under a lock, because closing any handle on a file drops this process's locks on it.
     with _opening, contextlib.suppress(FileExistsError):

@@ -19,7 +19,7 @@ from plainloop.journal.sql import (
     as_row,
     statements_for,
 )
-from plainloop.journal.sqlite.database import Database, spelled, transaction
+from plainloop.journal.sqlite.database import Database, spelled, texts_are_indexed, transaction
 from plainloop.journal.sqlite.locks import Presence
 from plainloop.journal.sqlite.schema import COMMITS
 from plainloop.journal.sqlite.scrub import in_short_transactions, scrub
@@ -170,6 +170,10 @@ class SQLiteJournal(SQLJournal):
             db.execute("DELETE FROM runs WHERE number = ?", [number])
             for table in BY_RUN:
                 db.execute(f"DELETE FROM {table} WHERE run_id = ?", [member])
+            for table in ("summaries", "tallies", "decisions"):
+                db.execute(f"DELETE FROM {table} WHERE run = ?", [number])
+            if texts_are_indexed(db) is not None:
+                db.execute("DELETE FROM texts WHERE rowid = ?", [number])
 
     async def aclose(self) -> None:
         if not self._held and self._presence:

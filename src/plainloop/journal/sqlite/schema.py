@@ -84,6 +84,20 @@ MIGRATIONS = [
         run_id TEXT, seq INTEGER, start INTEGER, text TEXT NOT NULL,
         PRIMARY KEY (run_id, seq, start)
     ) WITHOUT ROWID;
-    CREATE TABLE shared (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID
+    CREATE TABLE shared (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
+    CREATE TABLE summaries (
+        run INTEGER PRIMARY KEY, updated REAL NOT NULL, is_final BOOLEAN NOT NULL,
+        events INTEGER NOT NULL, escalated BOOLEAN NOT NULL, steps INTEGER NOT NULL, cents REAL,
+        seconds REAL NOT NULL
+    );
+    CREATE INDEX summaries_not_final ON summaries (run) WHERE NOT is_final;
+    CREATE TABLE tallies (
+        run INTEGER, kind TEXT, name TEXT, uses INTEGER NOT NULL, failures INTEGER NOT NULL,
+        cents REAL NOT NULL, unpriced INTEGER NOT NULL, seconds REAL NOT NULL,
+        PRIMARY KEY (run, kind, name)
+    ) WITHOUT ROWID;
+    CREATE TABLE decisions (run INTEGER NOT NULL, at REAL NOT NULL, body TEXT NOT NULL);
+    CREATE INDEX decisions_by_run ON decisions (run);
+    CREATE INDEX decisions_by_time ON decisions (at)
     """,
 ]

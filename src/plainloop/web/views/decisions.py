@@ -1,0 +1,78 @@
+"""What people have decided in a run, and what came of each decision."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from plainloop._util.text import format_call, one_line
+from plainloop.events import Asked, CallFinished, Decided
+from plainloop.journal.overview import Decision
+from plainloop.messages import Json
+from plainloop.state import State
+
+
+def decisions_in(top: State) -> Iterator[Decision]:
+    yield from _decisions(top, top, "")
+    for prefix, _, call in top.walk():
+        if call.child:
+            yield from _decisions(top, call.child, f"{prefix}{call.call.id}/")
+
+
+def _decisions(top: State, state: State, prefix: str) -> list[Decision]:
+    if not state.items:
+        return []
+    asked = {each.id: each for each in state.events if isinstance(each, Asked)}
+    following: dict[str, Asked | CallFinished] = {}  # by call id: what came next for it
+    found = []
+    for event in reversed(state.events):
+        if isinstance(event, Asked | CallFinished):
+            following[event.call_id] = event
+        elif isinstance(event, Decided):
+            item = asked[event.id]
+            call = state.calls[item.call_id].call
+            arguments = item.arguments if item.name else call.arguments  # format 1 has no copy
+            outcome, result = _outcome(top, item, event, following.get(item.call_id))
+            decision = Decision(
+                run_id=top.id,
+                id=prefix + event.id,
+                kind=item.kind,
+                call=_in_words(call.name, arguments),
+                verdict=event.verdict,
+                at=event.at,
+                by=event.by,
+                user=top.started.user,
+                corrected=_in_words(call.name, event.arguments) if _corrects(event, item) else "",
+                note=one_line(event.text, 500),
+                outcome=outcome,
+                result=one_line(result, 500),
+            )
+            found.append(decision)
+    return found[::-1]
+
+
+def _corrects(decided: Decided, item: Asked) -> bool:
+    return decided.arguments not in (None, item.arguments)
+
+
+def _in_words(name: str, arguments: Json | None) -> str:
+    return one_line(format_call(name, arguments or {}), 500)
+
+
+def _outcome(
+    top: State, item: Asked, decided: Decided, following: Asked | CallFinished | None
+) -> tuple[Any, str]:
+    is_doubt = item.kind == "in_doubt"
+    if decided.verdict == "settled" or (is_doubt and decided.verdict == "lapsed"):
+        return "recorded", ""
+    if decided.verdict in ("denied", "withdrawn"):
+        return "unknown" if is_doubt else "not_run", ""
+    if isinstance(following, Asked):
+        return "unknown" if following.kind == "in_doubt" else "waiting", ""
+    if following is None:
+        if not top.ended:
+            return "working", ""
+        return "waiting" if top.ended.outcome == "pending" else "not_run", ""
+    if following.maybe_applied:
+        return "unknown", following.text
+    if following.status in ("refused", "already_done"):
+        return "not_run", following.text
+    return "ok" if following.ok else "failed", following.text
