@@ -41,9 +41,10 @@ from plainloop import (
 from plainloop.items import pending_item
 from plainloop.journal import open_journal
 from plainloop.messages import as_openai
-from plainloop.runs import cache, service, start
+from plainloop.runs import cache, resume, service, start
 from plainloop.runs.config import Host
 from plainloop.runs.load import load_state
+from plainloop.runs.resume import Occasion
 from plainloop.runs.trace import requests_of
 
 STORIES = int(os.environ.get("STORIES", 100))
@@ -274,7 +275,7 @@ class Story:
                 raise make_error()
             if name == "export":
                 self.jobs.setdefault(key, None)
-                if self.chance(0.2):  # the job is over before anything waits for it
+                while self.chance(0.3):  # the job is over before anything waits for it
                     await self.give(key)
             self.outcomes[call_id] = attempt, "returned"
             return Wait(key) if name == "export" else "Done."
@@ -351,6 +352,24 @@ class Story:
         customer.hear(goal, result)
         if result and "key" in options:
             customer.requests.append((goal, options, result.id))
+
+    async def submit(self):
+        customer = self.random.choice(self.customers)
+        if customer.style == "thread":
+            work = self.agent.asubmit(self.unique("goal"), **customer.options())
+            run_id = await self.attempt(f"{customer.name} submits", work)
+            if run_id and self.chance(0.3):
+                await self.attempt("send", self.tell(run_id))
+
+    async def work_off_the_queue(self):
+        while queued := [run for run in await self.journal.running() if await self.is_job(run)]:
+            work = resume.continue_run(self.agent, queued[0].id, Host(), Occasion(unasked=True))
+            with contextlib.suppress(RunBusy):  # it has cleared the way, and comes up again
+                await self.attempt(f"a worker takes up {queued[0].id}", work)
+            assert len(self.log) < 2000, "a job is stuck"
+
+    async def is_job(self, run):
+        return (await load_state(self.journal, run.id)).submitted
 
     async def repeat_a_request(self):
         if requests := self.random.choice(self.customers).requests:
@@ -457,9 +476,11 @@ class Story:
     async def tell_it(self):
         steps = [self.write_a_message] * 6 + [self.decide] * 6 + [self.send, self.deliver] * 2
         steps += [self.repeat_a_request, self.click_late, self.cancel, self.resume]
-        steps += [self.work_off_due_mail, self.deploy, self.race, self.race]
+        steps += [self.work_off_due_mail, self.deploy]
+        steps += [self.random.choice([self.race, self.submit])] * 2  # nothing races with a worker
         for step in [self.write_a_message, *self.random.choices(steps, k=STEPS)]:
             await self.take(step)
+            await self.take(self.work_off_the_queue)
             await self.check_items()
         await self.take(self.wind_up)
         await self.check_prompts()
@@ -472,6 +493,7 @@ class Story:
         await self.work_off_due_mail()
         await self.check_deliveries_have_arrived()
         for _ in range(100):
+            await self.work_off_the_queue()
             await self.check_items()
             if not (items := await self.agent.apending()):
                 break
@@ -560,6 +582,7 @@ def check_story(seed, store):
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
     monkeypatch.setattr(start, "JOIN_POLL_SECONDS", 0.002)
+    monkeypatch.setattr(resume, "WORKER_PATIENCE_SECONDS", 0)
 
 
 @pytest.mark.parametrize("seed", range(STORIES))

@@ -39,10 +39,10 @@ async def take_mail(run: Run) -> None:
             await _end_wait(run, call, deliveries[item.key])
 
 
-async def take_messages(run: Run) -> list[Mail]:
-    """Record the messages for a top run, and return all of the mail that it had."""
+async def take_messages(run: Run, sent_to: str | None = None) -> list[Mail]:
+    """Record the messages for a top run, or for one that it stands in for. Return all that mail."""
     async with run.team.reading_mail:  # sub-agents side by side must not take one twice
-        mail = await run.config.journal.mail(run.state.id)
+        mail = await run.config.journal.mail(sent_to or run.state.id)
         for each in mail:
             if each.kind == "message" and each.number not in run.taken:
                 await _receive(run, each)

@@ -239,7 +239,7 @@ async def _other_owner(run: Run, call: ValidatedCall) -> str | None:
         return None
     journal = run.config.journal
     owners = _owners(await journal.get(await _claim_name(journal, effect)))
-    if not owners or _owner(run, call) in owners or _is_allowed(call, owners[-1]):
+    if not owners or _owner(run, call) == owners[-1] or _is_allowed(call, owners[-1]):
         return None
     return owners[-1]
 

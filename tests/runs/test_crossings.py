@@ -49,6 +49,26 @@ def test_a_message_that_came_just_before_a_question_is_seen_once(whole):
     assert str(model.requests[-1].messages).count("It is order A.") == 1
 
 
+def test_a_message_to_a_queued_answer_reaches_the_run_that_asked():
+    model = ScriptedModel([call("ask_user", question="Which order?"), "Done."])
+    agent = Agent(model, tools=[toolbox.ask_user])
+    asking = agent.run("Refund it", thread="t")
+    answer_id = agent.submit("Order A.", thread="t")
+    assert agent.send(answer_id, "Only half.")
+    assert agent.resume(answer_id).id == asking.id
+    assert [each.text for each in model.requests[-1].messages[-2:]] == ["Order A.", "Only half."]
+
+
+def test_a_doubt_is_not_run_again_past_a_later_claim_of_its_effect():
+    bank = Bank(Gateway(504))
+    agent = bank.agent(marks={"once": ["order"]})
+    first, second = (agent.run(orders(REFUND), user=user) for user in ("ann", "bo"))
+    agent.resume(second.id, approve=second.pending)
+    [item] = agent.resume(first.id, approve=first.pending).pending
+    assert (item.kind, second.id in item.why, bank.paid) == ("approval", True, ["A", "A"])
+    assert agent.resume(first.id, approve=item).pending == []
+
+
 def test_a_stopped_run_that_its_thread_has_left_behind_accepts_no_message():
     agent = Agent(ScriptedModel([ModelError("No.", blames_prompt=False), "Hello."]))
     stopped = agent.run("Hi", thread="t")

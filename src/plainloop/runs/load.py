@@ -107,7 +107,7 @@ async def claimed(
         if not await journal.runs(id=run_id):
             raise unknown_run(run_id)
         if time.monotonic() >= give_up:
-            raise RunBusy(f"Run {run_id} is in call: wait for its result, or cancel it.")
+            raise RunBusy(f"Run {run_id} is in progress: wait for its result, or cancel it.")
         await asyncio.sleep(pause := min(pause * 2, 0.05))
     try:
         yield await load_state(journal, run_id, to_go_on=True)

@@ -99,6 +99,7 @@ async def _pass_over_if_abandoned(run: Run, record: RunRecord, *, unasked: bool)
         started = await _follow(abandoned, before)
         abandoned.record(started)
         abandoned.record(goal)
+        await take_last_messages(abandoned)
         await end_run(abandoned, SUPERSEDED)
 
 
@@ -223,6 +224,7 @@ async def _answer_question(run: Run, goal: Goal, before: State, held: AsyncExitS
     other = Run(asking, await resumed_config(run.config._replace(context=context), asking))
     seq = asking.seq
     reopen(other)
+    await take_last_messages(other, sent_to=state.id)
     answer = question.event.replace(by=state.started.user, text=goal.text, source=state.id)
     await record_decisions(await team_of(other), [question._replace(event=answer)])
     if goal.media:

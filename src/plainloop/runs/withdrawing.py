@@ -75,10 +75,10 @@ async def withdraw_and_end(run: Run, stays: Stays, why: str) -> None:
     await end_run(run, ended)
 
 
-async def take_last_messages(run: Run) -> None:
-    """Refuse further messages, and record those that were accepted."""
-    await run.config.journal.close_mailbox(run.state.id)
+async def take_last_messages(run: Run, sent_to: str | None = None) -> None:
+    """Close the run's mailbox, or another's, and record the messages that it has accepted."""
+    await run.config.journal.close_mailbox(sent_to or run.state.id)
     while True:
         with contextlib.suppress(Stop):  # a guard has stopped one of them
-            await mailbox.take_messages(run)
+            await mailbox.take_messages(run, sent_to)
             return
