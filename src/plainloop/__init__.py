@@ -51,10 +51,12 @@ _LAZY = {
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'plainloop' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"plainloop.{_LAZY[name]}"), name)
+if not TYPE_CHECKING:  # or a checker would accept any name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'plainloop' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"plainloop.{_LAZY[name]}"), name)
 
 
 __all__ = [

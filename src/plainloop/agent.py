@@ -3,9 +3,11 @@
 import copy
 import os
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable
-from typing import Any, Self, Unpack
+from typing import Any, Generic, Self, Unpack, overload
 
-from plainloop._util.aio import block_on_each, blocking
+from typing_extensions import TypeVar
+
+from plainloop._util.aio import block_on, block_on_each, blocking
 from plainloop.budget import Limits, with_limits
 from plainloop.errors import SetupError
 from plainloop.events import Budget, Ended, Event
@@ -28,9 +30,15 @@ from plainloop.runs.result import Result, result_of
 from plainloop.runs.resume import ResumeOptions, occasion_of, resume_run
 from plainloop.runs.start import RunOptions, SubmitOptions, start_run, submit_run
 from plainloop.runs.stream import EventStream, one_by_one
-from plainloop.tools import signature
-from plainloop.tools.schema import Output
+from plainloop.tools import schema, signature
+from plainloop.tools.context import Context, Deps
 from plainloop.tools.tool import Tool
+
+Output = TypeVar("Output", covariant=True, default=Any)
+# As a new agent's arguments give them.
+NewDeps = TypeVar("NewDeps", default=Any)
+NewOutput = TypeVar("NewOutput", default=str)
+Text = str | Instructions
 
 _REPLACEABLE = (
     "model",
@@ -45,11 +53,66 @@ _REPLACEABLE = (
 )
 
 
-class Agent(Definition):
+class AgentOptions(Limits, Generic[Deps], total=False):
+    """The keywords of `Agent`, for type checkers. `deps` and `output` choose an overload."""
+
+    name: str | None
+    description: str
+    instructions: Text | Callable[[Context[Deps]], Awaitable[Text] | Text]
+    tools: Tools | Callable[[Context[Deps]], Awaitable[Tools] | Tools]
+    memory: Any
+    store: Store
+    guard: Guards | None
+    on_event: OnEvent | None
+    notify: OnEvent | None
+    plan: bool
+    quota: Quota | None
+    extensions: Iterable[Extension[Any]]
+    parallel: bool
+    approve_writes: bool
+
+
+class Agent(Definition, Generic[Deps, Output]):
     """A model, its tools and its limits. Cheap to build, and safe to share between threads."""
 
     default_name = "agent"
 
+    @overload  # deps from an async function of the user
+    def __init__(
+        self: "Agent[NewDeps, NewOutput]",
+        model: str | ChatModel | None = None,
+        *,
+        deps: Callable[[Any], Awaitable[NewDeps]],
+        output: type[NewOutput] | None = None,
+        **options: Unpack[AgentOptions[NewDeps]],
+    ) -> None: ...
+    @overload  # from a plain one
+    def __init__(
+        self: "Agent[NewDeps, NewOutput]",
+        model: str | ChatModel | None = None,
+        *,
+        deps: Callable[[Any], NewDeps],
+        output: type[NewOutput] | None = None,
+        **options: Unpack[AgentOptions[NewDeps]],
+    ) -> None: ...
+    @overload  # as a value, or none
+    def __init__(
+        self: "Agent[NewDeps, NewOutput]",
+        model: str | ChatModel | None = None,
+        *,
+        deps: NewDeps | None = None,
+        output: type[NewOutput] | None = None,
+        **options: Unpack[AgentOptions[NewDeps]],
+    ) -> None: ...
+    @overload  # an output that is not a class, such as a JSON Schema
+    def __init__(
+        self: "Agent[NewDeps, Any]",
+        model: str | ChatModel | None = None,
+        *,
+        deps: Any = None,
+        output: object,
+        **options: Unpack[AgentOptions[NewDeps]],
+    ) -> None: ...
     def __init__(
         self,
         model: str | ChatModel | None = None,
@@ -88,7 +151,7 @@ class Agent(Definition):
             default_model=None if model else chosen,
             instructions=instructions,
             tools=tools if callable(tools) else list(map(as_tool, tools)),
-            output=None if output in (None, str) else Output(output),
+            output=None if output in (None, str) else schema.Output(output),
             extensions=self._extensions(),
             journal=open_journal(store),
             deps=deps,
@@ -103,7 +166,7 @@ class Agent(Definition):
 
     # Running.
 
-    async def arun(self, goal: Content, **options: Unpack[RunOptions]) -> Result:
+    async def arun(self, goal: Content, **options: Unpack[RunOptions[Deps]]) -> Result[Output]:
         """Work on a goal until it is done, has to wait, or reaches a limit.
 
         Args:
@@ -118,7 +181,7 @@ class Agent(Definition):
         """
         return await self._start(goal, Host(), options)
 
-    async def aresume(self, run_id: str, **options: Unpack[ResumeOptions]) -> Result:
+    async def aresume(self, run_id: str, **options: Unpack[ResumeOptions[Deps]]) -> Result[Output]:
         """Decide a run's open items, or go on with one that has escalated or crashed.
 
         Args:
@@ -132,22 +195,26 @@ class Agent(Definition):
         """
         return await self._resume(run_id, Host(), options)
 
-    def astream(self, goal: Content, **options: Unpack[RunOptions]) -> AsyncGenerator[Event, None]:
+    def astream(
+        self, goal: Content, **options: Unpack[RunOptions[Deps]]
+    ) -> AsyncGenerator[Event, None]:
         """Do `run` as a stream of events and TextDeltas. The last event has the `result`."""
         return one_by_one(_batches(lambda host: self._start(goal, host, options)))
 
-    def stream(self, goal: Content, **options: Unpack[RunOptions]) -> Generator[Event, None, None]:
+    def stream(
+        self, goal: Content, **options: Unpack[RunOptions[Deps]]
+    ) -> Generator[Event, None, None]:
         """Do `run` as a stream of events and TextDeltas. The last event has the `result`."""
         return block_on_each(_batches(lambda host: self._start(goal, host, options)))
 
     def astream_resume(
-        self, run_id: str, **options: Unpack[ResumeOptions]
+        self, run_id: str, **options: Unpack[ResumeOptions[Deps]]
     ) -> AsyncGenerator[Event, None]:
         """Do `resume` as a stream."""
         return one_by_one(_batches(lambda host: self._resume(run_id, host, options)))
 
     def stream_resume(
-        self, run_id: str, **options: Unpack[ResumeOptions]
+        self, run_id: str, **options: Unpack[ResumeOptions[Deps]]
     ) -> Generator[Event, None, None]:
         """Do `resume` as a stream."""
         return block_on_each(_batches(lambda host: self._resume(run_id, host, options)))
@@ -162,12 +229,14 @@ class Agent(Definition):
         """Leave a message for a run, and tell whether it will see it before it ends."""
         return await service.send_message(self, run_id, message, user)
 
-    async def adeliver(self, key: str, value: Any = None, *, deps: Any = None) -> Result | None:
+    async def adeliver(
+        self, key: str, value: Any = None, *, deps: Deps | None = None
+    ) -> Result[Output] | None:
         """Give a `Wait` its value, and go on with its run. Return None if nothing waits yet."""
         state = await service.deliver(self, key, value, Host(), deps)
         return result_of(self, state) if state else None
 
-    async def acancel(self, run_id: str) -> Result:
+    async def acancel(self, run_id: str) -> Result[Output]:
         """Stop a run, and withdraw its open items other than doubts. It can be resumed."""
         return result_of(self, await service.cancel_run(self, run_id))
 
@@ -181,7 +250,7 @@ class Agent(Definition):
         """Yield a run's events as they come, from `seq == start`. The last has the `result`."""
         return block_on_each(self._follow(run_id, start))
 
-    async def aresult(self, run_id: str, *, wait: float = 0) -> Result:
+    async def aresult(self, run_id: str, *, wait: float = 0) -> Result[Output]:
         """Read a run's result, after waiting up to `wait` seconds while it is running."""
         return await service.read_result(self, run_id, wait)
 
@@ -208,13 +277,32 @@ class Agent(Definition):
             await memory.aforget(user=filters["user"])
         return count
 
-    run = blocking(arun)
-    resume = blocking(aresume)
+    # The blocking forms. Those that give a result are written out, or they would lose its type.
+
+    def run(self, goal: Content, **options: Unpack[RunOptions[Deps]]) -> Result[Output]:
+        """Work on a goal until it is done, has to wait, or reaches a limit. See `arun`."""
+        return block_on(self.arun(goal, **options))
+
+    def resume(self, run_id: str, **options: Unpack[ResumeOptions[Deps]]) -> Result[Output]:
+        """Decide a run's open items, or go on with it. See `aresume`."""
+        return block_on(self.aresume(run_id, **options))
+
+    def deliver(
+        self, key: str, value: Any = None, *, deps: Deps | None = None
+    ) -> Result[Output] | None:
+        """Give a `Wait` its value, and go on with its run. Return None if nothing waits yet."""
+        return block_on(self.adeliver(key, value, deps=deps))
+
+    def cancel(self, run_id: str) -> Result[Output]:
+        """Stop a run, and withdraw its open items other than doubts. It can be resumed."""
+        return block_on(self.acancel(run_id))
+
+    def result(self, run_id: str, *, wait: float = 0) -> Result[Output]:
+        """Read a run's result, after waiting up to `wait` seconds while it is running."""
+        return block_on(self.aresult(run_id, wait=wait))
+
     submit = blocking(asubmit)
     send = blocking(asend)
-    deliver = blocking(adeliver)
-    cancel = blocking(acancel)
-    result = blocking(aresult)
     events = blocking(aevents)
     runs = blocking(aruns)
     pending = blocking(apending)
@@ -263,10 +351,10 @@ class Agent(Definition):
         remembering = [] if self.memory is None else [Remembering(as_fact_memory(self.memory))]
         return [*planning, *remembering, *self._other_extensions]
 
-    async def _start(self, goal: Content, host: Host, options: RunOptions) -> Result:
+    async def _start(self, goal: Content, host: Host, options: RunOptions) -> Result[Output]:
         return result_of(self, await start_run(self, goal, host, options))
 
-    async def _resume(self, run_id: str, host: Host, options: ResumeOptions) -> Result:
+    async def _resume(self, run_id: str, host: Host, options: ResumeOptions) -> Result[Output]:
         await find_run(self.journal, run_id, options.get("user"))
         return result_of(self, await resume_run(self, run_id, host, occasion_of(run_id, options)))
 

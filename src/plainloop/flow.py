@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from plainloop.agent import Agent
+from plainloop.agent import Agent, Output
 from plainloop.errors import SetupError
 from plainloop.extensions.flows.graph import Graph, Node
 from plainloop.extensions.flows.routing import Router
 from plainloop.protocols import ChatModel
+from plainloop.tools.context import Deps
 
 
-class Flow(Agent):
+class Flow(Agent[Deps, Output]):
     """It starts at the first node, and its answer is the result of the node where it ends.
 
     It takes an agent's options, except for instructions, tools, memory, plan and parallel.

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import typing
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -29,6 +30,7 @@ PerRun = Callable[[Context], Awaitable[T] | T]
 Tools = Iterable[Callable[..., Any] | ToolSource]
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TYPING = typing.__file__  # `Agent[Deps, Output](...)` calls through it
 
 
 class Host(NamedTuple):
@@ -134,7 +136,7 @@ def as_tool(given: Any) -> Tool | ToolSource:
 def calling_file() -> str:
     """Name the nearest file outside plainloop that is on the stack."""
     frame = inspect.currentframe()
-    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame and frame.f_code.co_filename.startswith((_PACKAGE, _TYPING)):
         frame = frame.f_back
     return encodable(os.path.basename(frame.f_code.co_filename)) if frame else ""
 

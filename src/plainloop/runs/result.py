@@ -2,9 +2,10 @@
 
 import re
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Generic, Literal
 
 import msgspec
+from typing_extensions import TypeVar
 
 from plainloop.errors import Reason, SetupError
 from plainloop.events import Ended, Outcome
@@ -17,6 +18,8 @@ from plainloop.runs.summary import summarize
 from plainloop.state import CallState, State
 from plainloop.tools.render import render
 from plainloop.tools.schema import Output
+
+Output_co = TypeVar("Output_co", covariant=True, default=Any)
 
 _CHINESE = re.compile("[\u4e00-\u9fff]")
 _NOTICES = {
@@ -39,7 +42,7 @@ class Action(Value, frozen=True, omit_defaults=False, repr_omit_defaults=False):
     ok: bool
 
 
-class Result:
+class Result(Generic[Output_co]):
     """`str(result)` is safe to show a customer. `summary` is for staff."""
 
     def __init__(
@@ -61,7 +64,12 @@ class Result:
             self.pending = pending
 
     @cached_property
-    def answer(self) -> Any:
+    def answer(self) -> Output_co:
+        """Give the answer as the agent's `output` type. It is None unless the run is done."""
+        answer: Output_co = self._parsed_answer()
+        return answer
+
+    def _parsed_answer(self) -> Any:
         if self.outcome != "done":
             return None
         if not self._output:

@@ -6,7 +6,7 @@ import copy
 import time
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from plainloop.budget import Limits, with_limits
 from plainloop.errors import RunBusy, SetupError, Stop
@@ -29,7 +29,7 @@ from plainloop.runs.load import find_run, follow_events, load_outcome, load_stat
 from plainloop.runs.notifying import send_notifications
 from plainloop.runs.withdrawing import NEW_MESSAGE, end_from_outside, withdraw_and_end
 from plainloop.state import State
-from plainloop.tools.context import Context
+from plainloop.tools.context import Context, Deps
 
 MAX_CRASHES = 3
 WORKER_PATIENCE_SECONDS = 3
@@ -37,13 +37,13 @@ WORKER_PATIENCE_SECONDS = 3
 CRASHING = Ended("escalated", "crashing", "Its process died again and again at the same point.")
 
 
-class ResumeOptions(Limits, total=False):
+class ResumeOptions(Limits, Generic[Deps], total=False):
     approve: Approvals
     deny: Denials
     results: Mapping[Any, Any] | None
     by: str | None
     user: str | None
-    deps: Any
+    deps: Deps | None
 
 
 class Occasion(NamedTuple):

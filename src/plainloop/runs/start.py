@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable
 from contextlib import AsyncExitStack
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import msgspec
 
@@ -29,17 +29,17 @@ from plainloop.runs.load import load_outcome, load_state
 from plainloop.runs.notifying import send_notifications
 from plainloop.runs.resume import Occasion, continue_run, relay
 from plainloop.state import State
-from plainloop.tools.context import Context, check_key, timestamp_of
+from plainloop.tools.context import Context, Deps, check_key, timestamp_of
 
 MAX_METADATA_BYTES = 16_000
 JOIN_POLL_SECONDS = 1  # how soon a caller who has joined a run notices that its process has died
 
 
-class RunOptions(Limits, total=False):
+class RunOptions(Limits, Generic[Deps], total=False):
     thread: str | None
     history: Iterable[Any]
     user: str | None
-    deps: Any
+    deps: Deps | None
     key: str | None
     metadata: Json | None
 

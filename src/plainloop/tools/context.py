@@ -2,9 +2,10 @@
 
 import time
 from datetime import datetime, timedelta
-from typing import Any, get_args
+from typing import Any, Generic, get_args
 
 import msgspec
+from typing_extensions import TypeVar
 
 from plainloop._util.text import encodable
 from plainloop.errors import SetupError
@@ -13,13 +14,16 @@ from plainloop.messages import Json
 
 MAX_KEY_LENGTH = 1000
 
+Deps = TypeVar("Deps", default=Any)
+Deps_co = TypeVar("Deps_co", covariant=True, default=Any)
 
-class Context(msgspec.Struct, frozen=True):
+
+class Context(msgspec.Struct, Generic[Deps_co], frozen=True):
     """What a tool, a guard or an approval rule may know about the run. The model never sees it."""
 
     run_id: str
     user: str | None = None
-    deps: Any = None
+    deps: Deps_co = None  # type: ignore[assignment]
     idempotency_key: str | None = None  # in a tool: the same whenever its call is made again
     metadata: Json = {}
 

@@ -18,6 +18,8 @@ _EMPTY = inspect.Parameter.empty
 _CHINESE_HEADING = re.compile(r"^参数(?:说明)?[:：] *$", re.MULTILINE)
 _CHINESE_COLON = re.compile(r"^( +\w+(?: ?\(.*?\))?)：", re.MULTILINE)
 
+_SPELLED_CONTEXT = re.compile(r"(Optional\[)?(plainloop\.)?Context(\[.*\])?( \| None|\])?")
+
 
 class Parameter(NamedTuple):
     validator: Validator
@@ -73,11 +75,19 @@ def _enclosing_names(inner: Any) -> dict[str, Any]:
 
 
 def is_context(fn: Callable[..., Any], parameter: inspect.Parameter) -> bool:
+    """Tell whether a parameter is a `Context` or a `Context[Deps]`, perhaps an optional one."""
     try:
-        annotation = annotation_of(fn, parameter)
-    except NameError:
-        return bool(re.fullmatch(r"(plainloop\.)?Context( \| None)?", str(parameter.annotation)))
-    return annotation is Context or Context in get_args(annotation)
+        return _names_context(annotation_of(fn, parameter))
+    except NameError:  # the class of the deps, or Context itself, is imported only for checkers
+        if isinstance(parameter.annotation, str):
+            return bool(_SPELLED_CONTEXT.fullmatch(parameter.annotation.strip("'\"")))
+        return _names_context(parameter.annotation)
+
+
+def _names_context(annotation: Any) -> bool:
+    return any(
+        (get_origin(each) or each) is Context for each in (annotation, *get_args(annotation))
+    )
 
 
 def read(fn: Callable[..., Any], parameters: list[inspect.Parameter]) -> tuple[str, Validator]:

@@ -12,6 +12,8 @@ from decimal import Decimal
 from types import CodeType
 from typing import (
     Any,
+    Concatenate,
+    Generic,
     Protocol,
     Self,
     TypedDict,
@@ -21,6 +23,7 @@ from typing import (
 )
 
 import msgspec
+from typing_extensions import ParamSpec, TypeVar
 
 from plainloop._util.aio import BlockingCall, resolved
 from plainloop._util.text import short_hash
@@ -30,6 +33,12 @@ from plainloop.messages import Json
 from plainloop.tools import signature
 from plainloop.tools.context import Approval, Context
 from plainloop.tools.schema import Validator, validator_for_arguments
+
+Params = ParamSpec("Params", default=...)
+Returned = TypeVar("Returned", covariant=True, default=Any)
+P = ParamSpec("P")
+R = TypeVar("R")
+AToolOrSource = TypeVar("AToolOrSource", bound="Tool | ToolSource")
 
 Requirement = bool | Approval | None
 ApprovalRule = Callable[[dict[str, Any], Context], Awaitable[Requirement] | Requirement]
@@ -51,7 +60,7 @@ class Marks(TypedDict, total=False):
     digest: Callable[[Any], Any] | None
 
 
-class Tool:
+class Tool(Generic[Params, Returned]):
     """A tool with a hand-written JSON Schema. `fn` gets the arguments by keyword."""
 
     read_only = False
@@ -85,11 +94,20 @@ class Tool:
             type(fn).__call__
         )
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Params.args, **kwargs: Params.kwargs) -> Returned:
         """Call the function itself, with no gate and no journal."""
-        return self.fn(*args, **kwargs)
+        returned: Returned = self.fn(*args, **kwargs)
+        return returned
 
-    def __get__(self, instance: object, owner: type | None = None) -> Self:
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Tool[Concatenate[Any, P], R]", instance: object, owner: type | None = None
+    ) -> "Tool[P, R]": ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> Self: ...
+    def __get__(self, instance: object, owner: type | None = None) -> "Tool":
         """Make `@tool` work on a method."""
         bind = getattr(self.fn, "__get__", None)
         return self._with(fn=bind(instance, owner)) if bind else self
@@ -239,13 +257,32 @@ class ToolSource(Protocol):
     async def aclose(self) -> None: ...
 
 
+class HasTool(Protocol):
+    """An agent."""
+
+    def as_tool(self) -> Tool: ...
+
+
+class Decorator(Protocol):
+    """What `tool(**marks)` gives."""
+
+    @overload
+    def __call__(self, fn: AToolOrSource, /) -> AToolOrSource: ...
+    @overload
+    def __call__(self, fn: HasTool, /) -> Tool: ...
+    @overload
+    def __call__(self, fn: Callable[P, R], /) -> Tool[P, R]: ...
+
+
 @overload
-def tool(fn: Callable[..., Any], /, **marks: Unpack[Marks]) -> Tool: ...
+def tool(fn: AToolOrSource, /, **marks: Unpack[Marks]) -> AToolOrSource: ...
 @overload
-def tool(**marks: Unpack[Marks]) -> Callable[[Callable[..., Any]], Tool]: ...
-def tool(
-    fn: Callable[..., Any] | None = None, /, **marks: Unpack[Marks]
-) -> Tool | Callable[[Callable[..., Any]], Tool]:
+def tool(fn: HasTool, /, **marks: Unpack[Marks]) -> Tool: ...
+@overload
+def tool(fn: Callable[P, R], /, **marks: Unpack[Marks]) -> Tool[P, R]: ...
+@overload
+def tool(**marks: Unpack[Marks]) -> Decorator: ...
+def tool(fn: Any = None, /, **marks: Unpack[Marks]) -> Any:
     """Make a tool of a callable, or mark a tool.
 
     Args:
@@ -265,7 +302,7 @@ def tool(
     if as_tool := getattr(fn, "as_tool", None):  # an agent
         fn = as_tool()
     elif hasattr(fn, "marked") and not isinstance(fn, Tool):  # a source of tools
-        return fn.marked(**marks)  # type: ignore[no-any-return]
+        return fn.marked(**marks)
     if not callable(fn):
         raise SetupError(f"{fn!r} is not a tool: pass a function, or give tool() only keywords.")
     base = fn if isinstance(fn, Tool) else Tool(signature.name_of(fn), None, None, fn)
