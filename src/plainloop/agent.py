@@ -35,9 +35,7 @@ from plainloop.tools.context import Context, Deps
 from plainloop.tools.tool import Tool
 
 Output = TypeVar("Output", covariant=True, default=Any)
-# As a new agent's arguments give them.
-NewDeps = TypeVar("NewDeps", default=Any)
-NewOutput = TypeVar("NewOutput", default=str)
+NewDeps = TypeVar("NewDeps")
 Text = str | Instructions
 
 _REPLACEABLE = (
@@ -77,41 +75,77 @@ class Agent(Definition, Generic[Deps, Output]):
 
     default_name = "agent"
 
-    @overload  # deps from an async function of the user
+    @overload  # an output type; deps from a function of the user, or as a value
     def __init__(
-        self: "Agent[NewDeps, NewOutput]",
+        self,
+        model: str | ChatModel | None = None,
+        *,
+        deps: Callable[[Any], Awaitable[Deps]],
+        output: type[Output],
+        **options: Unpack[AgentOptions[Deps]],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        model: str | ChatModel | None = None,
+        *,
+        deps: Callable[[Any], Deps],
+        output: type[Output],
+        **options: Unpack[AgentOptions[Deps]],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        model: str | ChatModel | None = None,
+        *,
+        deps: Deps | None = None,
+        output: type[Output],
+        **options: Unpack[AgentOptions[Deps]],
+    ) -> None: ...
+    @overload  # text; with no deps, or with them in either way
+    def __init__(
+        self: "Agent[Any, str]",
+        model: str | ChatModel | None = None,
+        *,
+        deps: None = None,
+        output: None = None,
+        **options: Unpack[AgentOptions[Any]],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Agent[NewDeps, str]",
         model: str | ChatModel | None = None,
         *,
         deps: Callable[[Any], Awaitable[NewDeps]],
-        output: type[NewOutput] | None = None,
+        output: None = None,
         **options: Unpack[AgentOptions[NewDeps]],
     ) -> None: ...
-    @overload  # from a plain one
+    @overload
     def __init__(
-        self: "Agent[NewDeps, NewOutput]",
+        self: "Agent[NewDeps, str]",
         model: str | ChatModel | None = None,
         *,
         deps: Callable[[Any], NewDeps],
-        output: type[NewOutput] | None = None,
+        output: None = None,
         **options: Unpack[AgentOptions[NewDeps]],
     ) -> None: ...
-    @overload  # as a value, or none
+    @overload
     def __init__(
-        self: "Agent[NewDeps, NewOutput]",
+        self: "Agent[NewDeps, str]",
         model: str | ChatModel | None = None,
         *,
-        deps: NewDeps | None = None,
-        output: type[NewOutput] | None = None,
+        deps: NewDeps,
+        output: None = None,
         **options: Unpack[AgentOptions[NewDeps]],
     ) -> None: ...
     @overload  # an output that is not a class, such as a JSON Schema
     def __init__(
-        self: "Agent[NewDeps, Any]",
+        self,
         model: str | ChatModel | None = None,
         *,
         deps: Any = None,
         output: object,
-        **options: Unpack[AgentOptions[NewDeps]],
+        **options: Unpack[AgentOptions[Deps]],
     ) -> None: ...
     def __init__(
         self,

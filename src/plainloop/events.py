@@ -103,6 +103,11 @@ class Event(Value, frozen=True, kw_only=True, tag=True):
     seq: int = 0  # its place in the run's journal
     at: float = 0  # seconds since 1970
 
+    @property
+    def result(self) -> Any:
+        """Return the run's `Result`. Only the last event of a stream has it."""
+        raise AttributeError("Only the last event of a stream has a result.")
+
 
 # A run begins.
 
@@ -428,9 +433,7 @@ class Ended(Event, frozen=True, dict=True):
     @property
     def result(self) -> Any:
         """Return the run's `Result`. Only the last event of a stream has it."""
-        if "result" not in self.__dict__:
-            raise AttributeError("Only the last event of a stream has a result.")
-        return self.__dict__["result"]
+        return self.__dict__["result"] if "result" in self.__dict__ else super().result
 
 
 class TextDelta(Event, frozen=True):

@@ -1,12 +1,11 @@
 """mypy and pyright, run once each, on a user's program and on the Python in the manual.
 
 A snippet needs no preparation. It may use any name of `plainloop` without importing it, and may
-`await` at its top. A name that it uses and does not define has the type in ASSUMED, or else Any.
+`await` or `return` at its top. A name that it does not define has its type in ASSUMED, or Any.
+Fence an excerpt that is not meant to stand alone as `text`.
 """
 
-import ast
 import builtins
-import inspect
 import json
 import os
 import re
@@ -23,9 +22,11 @@ import plainloop
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])
+PAGES.remove(ROOT / "docs/loop.md")  # excerpts, which test_docs.py finds in the source
 USERS_CODE = Path(__file__).with_name("users_code.py")
 SOURCE = str(Path(plainloop.__file__).parents[1])
 ASSUMED = {"agent": "Agent", "result": "Result", "run_id": "str"}
+SLOW_TO_READ = "aiohttp anthropic fastapi gguf huggingface_hub mcp numpy onnx openai qdrant_client"
 FENCE = re.compile(r"^( *)```python\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 
 
@@ -43,7 +44,7 @@ def undefined_names(code):
 
 
 def as_module(code):
-    """Put two lines before a snippet: the names that it assumes, and a function if it awaits."""
+    """Put two lines before a snippet: the names that it assumes, and a function if need be."""
     declarations = ["import typing as _typing, plainloop as _plainloop"]
     for name in undefined_names(code):
         if name in plainloop.__all__:
@@ -52,19 +53,22 @@ def as_module(code):
             kind = ASSUMED.get(name, "_typing.Any")
             kind = f"_plainloop.{kind}" if kind in plainloop.__all__ else kind
             declarations.append(f"{name}: {kind} = _typing.cast(_typing.Any, None)")
-    flags = compile(code, "snippet", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT).co_flags
-    if flags & inspect.CO_COROUTINE:
-        code = "async def _snippet() -> None:\n" + textwrap.indent(code, "    ")
-    else:
+    try:
+        compile(code, "snippet", "exec")
         code = "\n" + code
+    except SyntaxError:  # it parses, so it is the body of a function
+        code = "async def _snippet() -> _typing.Any:\n" + textwrap.indent(code, "    ")
+        compile(code, "snippet", "exec")
     return f"{'; '.join(declarations)}\n{code}"
 
 
 def run_mypy(folder):
     options = ["--output=json", "--follow-imports=silent", "--check-untyped-defs"]
-    options += ["--allow-redefinition", "--disable-error-code=empty-body,var-annotated"]
+    options += ["--allow-redefinition", "--disable-error-code=empty-body"]
     options += ["--cache-dir", str(ROOT / ".mypy_cache" / "users")]
     settings = f"[mypy]\nmypy_path = {SOURCE}\nignore_missing_imports = True\n"
+    skipped = ",".join(f"{name}.*" for name in SLOW_TO_READ.split())
+    settings += f"[mypy-{skipped}]\nfollow_imports = skip\nfollow_imports_for_stubs = True\n"
     (folder / "mypy.ini").write_text(settings, encoding="utf-8")
     done = run(folder, "mypy", *options, ".")
     for error in map(json.loads, filter(None, done.stdout.splitlines())):
@@ -74,6 +78,7 @@ def run_mypy(folder):
 
 def run_pyright(folder):
     settings = {"extraPaths": [SOURCE], "reportMissingImports": "none"}
+    settings |= {"reportPossiblyUnboundVariable": "none"}
     (folder / "pyrightconfig.json").write_text(json.dumps(settings), encoding="utf-8")
     done = run(folder, "pyright", "--outputjson", "--pythonpath", sys.executable)
     for error in json.loads(done.stdout)["generalDiagnostics"]:
@@ -119,7 +124,8 @@ def errors(request, tmp_path_factory):
 def test_a_users_program_has_just_the_errors_that_it_should(errors):
     lines = USERS_CODE.read_text(encoding="utf-8").splitlines()
     wrong = {number for number, line in enumerate(lines, 1) if line.endswith("# wrong")}
-    assert [error for error in errors[USERS_CODE] if error[0] not in wrong] == []
+    unexpected = [f"{line}: {text}" for line, text in errors[USERS_CODE] if line not in wrong]
+    assert not unexpected, "\n".join(unexpected)
     assert {line for line, _ in errors[USERS_CODE]} == wrong
 
 

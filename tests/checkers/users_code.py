@@ -81,6 +81,7 @@ async def tools_keep_their_signatures(context: Context[Shop], desk: Desk) -> Non
 def tools_of_any_signature_go_together(desk: Desk) -> None:
     mixed = [lookup, refund, desk.count]
     listed: list[Tool] = [lookup, refund, desk.find]
+    print(listed[0]("any", arguments=1))
     Agent(tools=mixed)
     Agent(tools=listed)
     Agent(tools=[lookup, shop_of, MCP("mcp.json"), Agent(name="helper", output=Ticket)])
@@ -129,7 +130,7 @@ def blocking_forms_keep_their_types(agent: Agent[Shop, Ticket], memory: Memory) 
 def parameters_are_optional(typed: Agent[Shop, Ticket]) -> Coroutine[Any, Any, Result]:
     bare: Agent = typed
     only_deps: Agent[Shop] = typed
-    flow: Agent = Flow(Node(lookup))
+    flow: Agent = Flow(Node("look", lookup))
     assert_type(bare.run("Go").answer, Any)
     print(only_deps, flow)
     return typed.arun("Go")

@@ -285,7 +285,7 @@ class _Evaluation:
                 wrong += objections
             words += [part.label + problem for problem in wrong]
 
-        results = list(map(Result, conversation.states.values()))
+        results: list[Result] = list(map(Result, conversation.states.values()))
         costs = [result.cost_cents for result in results]
         written = [case, *case.turns]
         checks_calls = any(each.calls or each.never_calls for each in written)

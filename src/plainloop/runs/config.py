@@ -22,12 +22,12 @@ from plainloop.run import Effects, Extension, OnEvent, Run, RunConfig
 from plainloop.runs.builtin import ESCALATE, READ_RESULT
 from plainloop.tools.context import Context
 from plainloop.tools.schema import Output
-from plainloop.tools.tool import Tool, ToolSource, tool
+from plainloop.tools.tool import HasTool, Tool, ToolSource, tool
 from plainloop.tools.toolset import Toolset
 
 T = TypeVar("T")
 PerRun = Callable[[Context], Awaitable[T] | T]
-Tools = Iterable[Callable[..., Any] | ToolSource]
+Tools = Iterable[Callable[..., Any] | Tool | ToolSource | HasTool]
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TYPING = typing.__file__  # `Agent[Deps, Output](...)` calls through it

@@ -34,8 +34,7 @@ from plainloop.tools import signature
 from plainloop.tools.context import Approval, Context
 from plainloop.tools.schema import Validator, validator_for_arguments
 
-Params = ParamSpec("Params", default=...)
-Returned = TypeVar("Returned", covariant=True, default=Any)
+Function = TypeVar("Function", covariant=True, default=Any)
 P = ParamSpec("P")
 R = TypeVar("R")
 AToolOrSource = TypeVar("AToolOrSource", bound="Tool | ToolSource")
@@ -60,7 +59,7 @@ class Marks(TypedDict, total=False):
     digest: Callable[[Any], Any] | None
 
 
-class Tool(Generic[Params, Returned]):
+class Tool(Generic[Function]):
     """A tool with a hand-written JSON Schema. `fn` gets the arguments by keyword."""
 
     read_only = False
@@ -94,19 +93,17 @@ class Tool(Generic[Params, Returned]):
             type(fn).__call__
         )
 
-    def __call__(self, *args: Params.args, **kwargs: Params.kwargs) -> Returned:
+    def __call__(self: "Tool[Callable[P, R]]", *args: P.args, **kwargs: P.kwargs) -> R:
         """Call the function itself, with no gate and no journal."""
-        returned: Returned = self.fn(*args, **kwargs)
+        returned: R = self.fn(*args, **kwargs)
         return returned
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
     @overload
     def __get__(
-        self: "Tool[Concatenate[Any, P], R]", instance: object, owner: type | None = None
-    ) -> "Tool[P, R]": ...
-    @overload
-    def __get__(self, instance: object, owner: type | None = None) -> Self: ...
+        self: "Tool[Callable[Concatenate[Any, P], R]]", instance: object, owner: type | None = None
+    ) -> "Tool[Callable[P, R]]": ...
     def __get__(self, instance: object, owner: type | None = None) -> "Tool":
         """Make `@tool` work on a method."""
         bind = getattr(self.fn, "__get__", None)
@@ -267,19 +264,19 @@ class Decorator(Protocol):
     """What `tool(**marks)` gives."""
 
     @overload
-    def __call__(self, fn: AToolOrSource, /) -> AToolOrSource: ...
+    def __call__(self, fn: AToolOrSource, /) -> AToolOrSource: ...  # type: ignore[overload-overlap]
     @overload
     def __call__(self, fn: HasTool, /) -> Tool: ...
     @overload
-    def __call__(self, fn: Callable[P, R], /) -> Tool[P, R]: ...
+    def __call__(self, fn: Callable[P, R], /) -> Tool[Callable[P, R]]: ...
 
 
 @overload
-def tool(fn: AToolOrSource, /, **marks: Unpack[Marks]) -> AToolOrSource: ...
+def tool(fn: AToolOrSource, /, **marks: Unpack[Marks]) -> AToolOrSource: ...  # type: ignore[overload-overlap]
 @overload
 def tool(fn: HasTool, /, **marks: Unpack[Marks]) -> Tool: ...
 @overload
-def tool(fn: Callable[P, R], /, **marks: Unpack[Marks]) -> Tool[P, R]: ...
+def tool(fn: Callable[P, R], /, **marks: Unpack[Marks]) -> Tool[Callable[P, R]]: ...
 @overload
 def tool(**marks: Unpack[Marks]) -> Decorator: ...
 def tool(fn: Any = None, /, **marks: Unpack[Marks]) -> Any:
