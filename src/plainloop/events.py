@@ -244,6 +244,7 @@ class Asked(Event, frozen=True):
     why: str
     definition: str = ""  # a hash of the tool as it was at this moment
     approver: Approver = "staff"
+    spec: ToolSpec | None = None  # the tool, if the prompt does not list it
 
     # All that a notification needs: `resume(top_run_id, approve=pending_id)` decides the item.
     name: str = ""

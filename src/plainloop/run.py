@@ -17,7 +17,7 @@ from plainloop.budget import Reservations
 from plainloop.errors import SetupError, Stop
 from plainloop.events import Event, Requested
 from plainloop.guards import Guard
-from plainloop.messages import Call, ModelInfo, Reply, Request
+from plainloop.messages import Call, ModelInfo, Reply, Request, ToolSpec
 from plainloop.protocols import (
     Changes,
     ChatModel,
@@ -271,6 +271,8 @@ class Run:
         item_id = items.next_item_id(self.state, call, doubt=kind == "in_doubt")
         tool = self.tool_of(call)
         top = self.top.state
+        if tool and all((s.label or s.name) != tool.name for s in self.toolset.setup.tools):
+            details["spec"] = ToolSpec(tool.name, tool.description, tool.schema)
         asked = events.Asked(
             id=item_id,
             call_id=call.call.id,

@@ -12,6 +12,7 @@ from brain import Bank, Gateway, Obedient, orders
 from format1_app import HERE, PAID, flow, shop
 from postgres import postgres_server, postgres_url  # noqa: F401
 from provider import check_strictly
+from served import TOKEN, on_a_port
 
 from plainloop import Agent, Memory, Quota, SetupError, Wait, tool
 from plainloop._util.aio import block_on
@@ -21,6 +22,7 @@ from plainloop.messages import as_openai
 from plainloop.runs import cache
 from plainloop.runs.trace import requests_of
 from plainloop.testing import call
+from plainloop.web import App
 
 APPROVALS = {
     "plan": 'refund(order="B")',
@@ -87,6 +89,17 @@ def test_every_run_fact_and_open_item_is_there(store):
     assert listed == expected
     with Memory(store) as memory:
         assert {fact.text for fact in memory.facts(user="talk")} == {"Likes tea.", "对花生过敏。"}
+
+
+def test_the_pages_show_total_and_search_it(store):
+    with shop(store) as agent, on_a_port(App(agent, token=TOKEN, read_only=True)) as api:
+        records = agent.runs()
+        for record in records:
+            assert api.get(f"/runs/{record.id}").is_success
+        assert f"<b>{len(records)}</b>" in api.get("/chart", params={"first": "2020-01-01"}).text
+        assert api.get("/inbox").text.count("Did this happen?") == len(DOUBTS)
+        [item] = agent.pending(user="plain function")
+        assert f'id="run-{item.run_id}"' in api.get("/", params={"search": item.name}).text
 
 
 def test_threads_go_on(store):

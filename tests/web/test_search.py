@@ -6,6 +6,8 @@ import contextlib
 import random
 import re
 import sqlite3
+import threading
+import types
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,8 @@ from served import serve  # noqa: F401
 from stores import either_store, postgres_server, postgres_url  # noqa: F401
 
 from plainloop import Agent, tool
+from plainloop.journal import open_journal
+from plainloop.protocols import Journal
 from plainloop.testing import ScriptedModel, call
 from plainloop.web.views import indexer
 
@@ -107,6 +111,33 @@ def test_a_deleted_run_leaves_no_row_in_postgres(serve, postgres_server, postgre
     assert postgres_server.sql(f"SELECT {counts}", postgres_url) == "1|3|1|1"
     agent.delete(id=run.id)
     assert postgres_server.sql(f"SELECT {counts}", postgres_url) == "0|0|0|0"
+
+
+def test_search_stays_whole_while_a_delete_rebuilds_the_tables(serve):
+    agent = Agent(ScriptedModel(["Fine."] * 500))
+    runs = [agent.run(f"Order N{n}.") for n in range(20)]
+    api = serve(agent)
+    assert found(api, "N7.") == [runs[7].id]
+    deleting = threading.Thread(target=agent.delete, kwargs={"id": runs[7].id})
+    deleting.start()
+    while deleting.is_alive() and len(runs) < 500:
+        runs.append(agent.run(f"Order N{len(runs)}."))
+        assert found(api, f"N{len(runs) - 1}.") == [runs[-1].id]
+    deleting.join()
+    assert found(api, "order", limit=1000) == [run.id for run in runs[:7] + runs[8:]][::-1]
+    with contextlib.closing(sqlite3.connect(".plainloop/store.db")) as db:
+        db.execute("INSERT INTO texts (texts) VALUES ('integrity-check')")
+
+
+def test_a_journal_of_the_users_own_has_its_goals_searched(serve):
+    inner = open_journal(":memory:")
+    methods = {name: getattr(inner, name) for name in dir(Journal) if not name.startswith("_")}
+    agent = Agent(ScriptedModel(["Fine."]), store=types.SimpleNamespace(**methods))
+    run = agent.run("Order A-1.")
+    api = serve(agent)
+    assert found(api, "a-1 ") == [run.id]
+    for path in ("/inbox", "/inbox/decided", "/chat/all", f"/runs/{run.id}"):
+        assert api.get(path).is_success
 
 
 def test_only_a_page_makes_the_index_and_a_damaged_run_hides_no_other(serve):

@@ -52,7 +52,8 @@ async def _turns(
     # With no user, the filter lets through every user's thread of this name.
     limit = PER_PAGE + 1 if user else None
     found = await journal.runs(thread=thread, user=user, before=before, limit=limit)
-    own = [record for record in found if record.user == user]
+    # A turn below 0 is scheduled for later, and is not yet part of the conversation.
+    own = [record for record in found if record.user == user and record.turn >= 0]
     return [each for each in own if rights.may_see(context.caller, each.id, each)][: PER_PAGE + 1]
 
 

@@ -13,7 +13,7 @@ from browsing import GATED, REFUND, expect, press, refresh
 from provider import call
 from served import TOKEN, command, until
 
-from plainloop import Agent, ToolError, Wait, tool, toolbox
+from plainloop import Agent, ToolError, ToolSearch, Wait, tool, toolbox
 from plainloop.web import Caller
 
 APP = """
@@ -160,6 +160,17 @@ def test_a_card_has_the_conversation_and_checks_each_field(serve, visit, provide
         card.get_by_label(name).fill(right)
     press(card, "Approve as corrected")
     assert until(lambda: paid) == [(4050, "cash")]
+
+
+def test_a_tool_that_the_prompt_does_not_list_is_described_too(serve, provider):
+    @tool(requires_approval=True)
+    def pay(amount: Annotated[int, "In cents."]):
+        """Pay the customer."""
+
+    provider.say(call("call_tool", name="pay", arguments={"amount": 5}))
+    (agent := Agent(provider.model(), tools=[ToolSearch([pay])])).run("Pay.")
+    inbox = serve(agent).get("/inbox").text
+    assert "Pay the customer." in inbox and "<small>In cents.</small>" in inbox
 
 
 def test_questions_waits_and_timers_come_last_and_are_not_counted(serve, visit, shop, provider):

@@ -16,7 +16,19 @@ from formats import MODELS, Server
 from provider import Say, call, error
 from served import TOKEN, command, until
 
-from plainloop import Agent, Event, Extension, Flow, Handoff, Media, Node, ToolError, tool
+from plainloop import (
+    Agent,
+    CodeMode,
+    Event,
+    Extension,
+    Flow,
+    Handoff,
+    Media,
+    Memory,
+    Node,
+    ToolError,
+    tool,
+)
 from plainloop.cli import main
 from plainloop.evals.files import read_cases
 from plainloop.runs.trace import lines_for
@@ -316,6 +328,36 @@ def test_an_extensions_event_is_in_the_viewer_and_the_terminal(serve, visit, pro
     expect(page.locator(".extension .fields")).to_have_text(re.compile(r"rate\s*7.8"))
 
 
+def test_a_script_shows_its_code_and_its_calls(serve, visit, shop, provider):
+    pytest.importorskip("pydantic_monty", reason='the "code" extra is not installed')
+    code = 'order = await lookup(order_id="A")\nawait refund(order_id="A", amount=order["amount"])'
+    provider.say(call("run_code", code=code), "Done.")
+    agent = Agent(provider.model(), tools=[CodeMode([shop.lookup, tool(shop.refund, **GATED)])])
+    page = visit(serve(agent), f"/runs/{agent.run('Refund A.').id}")
+    expect(page.locator(".ask")).to_contain_text("Refund an order.")
+    assert page.locator(".ask .code").text_content() == code
+    press(page, "Approve")
+    calls = ['lookup(order_id="A")', 'refund(order_id="A", amount=149)']
+    expect(page.locator('.tool[style="--depth: 1"] .what')).to_have_text(calls)
+    page.locator(".script > summary").click()
+    assert page.locator(".script .code").text_content() == code
+    assert [row[0] for row in cells(page, "#by-agent")] == [agent.name]
+
+
+def test_money_spent_outside_the_steps_is_in_the_totals(serve, visit, provider):
+    def reply(request):
+        is_extraction = "tools" not in request
+        return costing(3, '{"facts": []}') if is_extraction else costing(1, "Fine.")
+
+    provider.say(reply)
+    agent = Agent(provider.model(), tools=[tool(lambda: 1, name="one")], memory=Memory())
+    run = agent.run("I am allergic to peanuts.", user="ann")
+    assert run.cost_cents == pytest.approx(4)
+    page = visit(serve(agent), f"/runs/{run.id}")
+    assert sorted(page.locator(".timeline .cost").all_text_contents()) == ["$0.01", "$0.03"]
+    assert cells(page, "#by-model") == [["test", "2", "0", "$0.04"]]
+
+
 def test_a_plan_is_shown(serve, visit, provider):
     provider.say(
         call("write_plan", steps=["Look", "Pay"]), call("finish_step", found="x", succeeded=True)
@@ -371,6 +413,7 @@ def test_rendering_a_run_does_not_hold_up_the_server(serve, provider, monkeypatc
 
 
 APP = """
+from plainloop import CodeMode, Memory
 from plainloop import Agent, Model, tool
 
 @tool(requires_approval=True)

@@ -107,7 +107,7 @@ class Script(Extension[Progress]):
                 run.record(Chosen(calls=calls, scripted=True, refusals=refusals))
                 return True
             run.record(ScriptEnded(step))
-        run.record(Chosen(answer="The script has ended."))
+        run.record(Chosen(answer="The script has ended.", scripted=True))
         return True
 
     async def aclose(self) -> None:

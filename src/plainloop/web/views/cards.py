@@ -6,7 +6,7 @@ from plainloop.events import Cause
 from plainloop.messages import Json, Message
 from plainloop.protocols import Journal, Pending
 from plainloop.state import CallState, State
-from plainloop.web.views.figures import needs_a_person
+from plainloop.web.views.figures import is_script, needs_a_person
 
 LOOKUPS_SHOWN = 3
 CHANGES_SHOWN = 20
@@ -40,6 +40,7 @@ class Card(NamedTuple):
     description: str = ""
     fields: tuple[Field, ...] = ()
     causes: tuple[Cause, ...] = ()
+    script: str = ""  # the one that made the call
 
     @property
     def key(self) -> str:
@@ -102,6 +103,8 @@ def card_for(top: State, item: Pending) -> Card:
     call = state.calls.get(item_id.rsplit("@", 1)[0]) if state else None
     specs = state.conversation.setup.tools if state else ()
     spec = next((each for each in specs if (each.label or each.name) == item.name), None)
+    if call and call.asked and call.asked.spec:
+        spec = call.asked.spec
     schema = spec.schema if spec else {}
     causes = call.asked.causes if call and call.asked and item.kind == "approval" else ()
     return Card(
@@ -111,6 +114,7 @@ def card_for(top: State, item: Pending) -> Card:
         description=spec.description if spec else "",
         fields=tuple(_field(name, value, schema) for name, value in item.arguments.items()),
         causes=causes,
+        script=state.goal.text if state and state.goal and is_script(state) else "",
     )
 
 

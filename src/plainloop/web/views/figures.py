@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from plainloop import events
 from plainloop.events import Event
 from plainloop.journal.overview import Tally
+from plainloop.messages import Usage
 from plainloop.prompt import Conversation
 from plainloop.protocols import Journal
 from plainloop.runs.load import read_with_thread
@@ -25,7 +26,7 @@ class Cost(NamedTuple):
 
 class Team(NamedTuple):
     top: State
-    costs: dict[tuple[str, int], Cost]  # by the run and the seq of a Requested or a Charged
+    costs: dict[tuple[str, int], Cost]  # by the run and the seq of the event that stands for it
 
     def states(self) -> Iterator[State]:
         yield self.top
@@ -52,18 +53,23 @@ def fold_team(run_id: str, by_run: Mapping[str, list[Event]]) -> Team:
     """Fold a run and its sub-agents. A run's events may follow those of its earlier turns."""
     costs = {}
     spent, request_seq = Spent(), 0
+    reserved: dict[str, events.Reserved] = {}  # by ticket
     for event, state in folding(by_run[run_id], Conversation()):
         if state.id != run_id or state.seq == 1:
-            spent = state.spent
+            pass
         elif isinstance(event, events.Requested):
             request_seq = event.seq
             costs[run_id, event.seq] = _cost(state, state.spent)
+        elif isinstance(event, events.Reserved):
+            reserved[event.request.ticket] = event
         elif isinstance(event, events.Charged):
-            cost = _cost(state, spent)._replace(model=event.purpose, cents=event.cost_cents)
-            costs[run_id, event.seq] = cost
+            costs[run_id, event.seq] = _charge(state, event, reserved.pop(event.ticket, None))
         elif state.spent is not spent:  # a reply, or the end of a request that got none
             costs[run_id, request_seq] = _cost(state, spent, event)
         spent = state.spent
+    for ticket, begun in reserved.items():
+        if ticket not in state.reserved:  # an end or a crash has cut it off
+            costs[run_id, begun.seq] = _lost_charge(state, begun)
     for call in state.calls.values():
         if call.started and call.started.child and call.started.child in by_run:
             child = fold_team(call.started.child, by_run)
@@ -87,6 +93,29 @@ def _cost(state: State, before: Spent, outcome: Event | None = None) -> Cost:
         tokens=state.spent.usage.total_tokens - before.usage.total_tokens,
         is_estimate=is_estimate,
     )
+
+
+def _charge(state: State, charge: events.Charged, begun: events.Reserved | None) -> Cost:
+    model = (begun.request.model or state.conversation.model) if begun else None
+    return Cost(
+        agent=_agent_of(state),
+        model=model.name if model else charge.purpose,
+        cents=charge.cost_cents,
+        tokens=charge.usage.total_tokens,
+        is_estimate=charge.bound is not None,
+    )
+
+
+def _lost_charge(state: State, begun: events.Reserved) -> Cost:
+    model = begun.request.model or state.conversation.model
+    usage = Usage(begun.request.max_input // 3, 0)  # as the state estimates it
+    charge = events.Charged(begun.purpose, usage, model.cost_cents(usage), bound=usage)
+    return _charge(state, charge, begun)
+
+
+def is_script(state: State) -> bool:
+    """Tell whether a run's goal is a script, which has chosen its calls."""
+    return any(isinstance(each, events.Chosen) and each.scripted for each in state.events)
 
 
 def _agent_of(state: State) -> str:
@@ -118,9 +147,10 @@ def tallies(team: Team) -> list[Tally]:
             each.unpriced += cost.cents is None
 
     for state in team.states():
-        for name in agents[state.id] | {_agent_of(state)}:
-            tally("agent", name).uses += 1
-        tally("agent", _agent_of(state)).failures += has_escalated(state)
+        if not (state.started.parent and is_script(state)):
+            for name in agents[state.id] | {_agent_of(state)}:
+                tally("agent", name).uses += 1
+            tally("agent", _agent_of(state)).failures += has_escalated(state)
         model = None
         for event in state.events:
             if isinstance(event, events.Requested):

@@ -78,7 +78,7 @@ class Indexer:
                 last = await overview.last_number()
                 stale = await overview.changed()
                 # A little way back, since in PostgreSQL a run may commit after a later one.
-                first = max(self._complete_up_to - WINDOW, 0)
+                first = max(min(self._complete_up_to, last) - WINDOW, 0)
                 for up_to in range(last, first, -WINDOW):
                     stale += await overview.unsummarized(max(up_to - WINDOW, first), up_to)
                     for batch in _batches(stale):

@@ -13,6 +13,7 @@ from markupsafe import Markup
 from plainloop._util.text import format_call, one_line, printable
 from plainloop.runs.result import Result
 from plainloop.runs.trace import describe_media
+from plainloop.web.views.figures import is_script
 from plainloop.web.views.markdown import render_markdown
 
 _WEB = Path(__file__).parent.parent
@@ -45,6 +46,7 @@ def _templates(chinese: bool) -> jinja2.Environment:
         "chinese": chinese,
         "Result": Result,
         "format_call": format_call,
+        "is_script": is_script,
     }
     templates.filters |= {
         "describe_media": describe_media,

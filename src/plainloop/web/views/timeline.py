@@ -14,14 +14,14 @@ from plainloop.messages import Call, Message
 from plainloop.runs import trace
 from plainloop.runs.trace import Piece
 from plainloop.state import CallState, State, folding
-from plainloop.web.views.figures import Cost, Team
+from plainloop.web.views.figures import Cost, Team, is_script
 
 WIDTH = 160
 
 
 class Row(msgspec.Struct):
     event: Event
-    kind: str  # of a line in `trace`; or model, tool, agent or stopped
+    kind: str  # of a line in `trace`; or model, tool, agent, script or stopped
     depth: int
     text: str = ""
     step: int = 0
@@ -79,6 +79,8 @@ def _rows(team: Team, state: State, depth: int) -> list[Row]:
                 found.append(Row(event, "stopped", depth, event.reason or ""))
             case events.Chosen():
                 pass  # each of its calls has a row
+            case events.Reserved() if cost:
+                found.append(Row(event, "charged", depth, event.purpose, cost=cost))
             case _ if lines := trace.describe(event):
                 text = one_line(_text(state, event, lines), WIDTH)
                 found.append(Row(event, lines[0].kind, depth, text, cost=cost))
@@ -98,6 +100,9 @@ def _call_row(event: Event, call: CallState, depth: int) -> Row:
     if call.write == "doubt":
         row.status = "unknown"
     if child := call.child:
+        if child.goal and is_script(child):
+            row.kind = "script"
+            row.text = one_line(child.goal.text, WIDTH)
         spent = child.total()
         row.seconds = child.seconds
         row.cost = Cost(
@@ -152,7 +157,7 @@ def call_story(thread: list[Event], state: State, call_id: str) -> CallStory:
 
 def _first_seen(thread: list[Event], run_id: str, call: CallState) -> Message | None:
     """Find the result as the first answered request after it held it. A compaction may cut it."""
-    if not (call.finished and call.by_model):
+    if not (call.finished and call.in_prompt):
         return None
     for event, state in folding(thread):
         is_later = state.id == run_id and event.seq > call.finished.seq > 0
