@@ -141,7 +141,9 @@ def run_tasks(model, way, numbers, verbose):
         requests += result.steps
         read += result.usage.input_tokens
         written += result.usage.output_tokens
-        print(f"  {'right' if passed else 'WRONG'}  {goal} -> {str(result)[:100]!r}", flush=True)
+        cost = f"{result.steps} {result.usage.input_tokens}+{result.usage.output_tokens}"
+        verdict = "right" if passed else "WRONG"
+        print(f"  {verdict} {cost}  {goal} -> {str(result)[:100]!r}", flush=True)
         for message in result.messages[1:-1] if verbose else ():
             print("        ", str(message.get("tool_calls") or message["content"])[:700])
     print(f"{way}: {right} of {len(numbers)} right, {requests} requests,", end=" ")

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -341,6 +342,36 @@ def test_evaluation_and_the_checklist_see_the_real_tools(shop):
 def test_a_mistake_in_set_up_is_named(make):
     with pytest.raises(SetupError):
         make()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_pauses_change_neither_the_calls_of_a_script_nor_their_order(seed):
+    chance = random.Random(seed)
+    lengths = [chance.randint(1, 3) for _ in range(4)]
+    script = f"""
+tickets = iter(range(100))
+async def task(length):
+    return [await step(ticket=next(tickets), tags={{"a", "b", "c"}}) for _ in range(length)]
+await asyncio.gather(*[task(length) for length in {lengths}])
+"""
+
+    def answer(gated):
+        ran = []
+
+        @tool(requires_approval=lambda arguments, context: arguments["ticket"] in gated)
+        def step(ticket: int, tags: list[str]):
+            ran.append(ticket)
+            return ticket
+
+        model = ScriptedModel([call("run_code", code=script), last_result])
+        agent = Agent(model, tools=[CodeMode([step])], store=":memory:")
+        result = agent.run("Go.")
+        while result.pending:
+            result = agent.resume(result.id, approve=chance.choice(result.pending))
+        assert ran == list(range(sum(lengths)))
+        return result.answer
+
+    assert answer(chance.sample(range(sum(lengths)), 3)) == answer([])
 
 
 def test_no_write_runs_twice_wherever_the_process_is_killed(tmp_path, monkeypatch):

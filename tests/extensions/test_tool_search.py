@@ -5,6 +5,8 @@ import json
 
 import msgspec
 import pytest
+from formats import MODELS, Server
+from provider import call as wire_call
 
 from plainloop import Agent, Call, Handoff, SetupError, Tool, ToolError, ToolSearch, tool
 from plainloop.evals import check, evaluate, replay
@@ -98,6 +100,23 @@ def test_the_prompt_only_grows_and_keeps_the_call_as_it_was_made(shop):
         assert (after.instructions, after.tools) == (before.instructions, before.tools)
         assert after.messages[: len(before.messages)] == before.messages
     assert requests[-1].messages[-2].calls[0].replace(id="") == REFUND
+
+
+@pytest.mark.parametrize("format", MODELS)
+def test_no_wire_format_changes_the_prefix_or_shows_the_real_tool(shop, format):
+    made = {"name": "ride.book", "arguments": {"kind": "taxi"}}
+    with Server(format) as server:
+        server.say(wire_call("search_tools", query="taxi"), wire_call("call_tool", **made), "Ok.")
+        agent = Agent(server.model(), tools=[ToolSearch(CATALOGUE)])
+        assert [each.name for each in agent.run("Go.", thread="t").actions] == ["ride.book"]
+        server.say("Bye.")
+        agent.run("Thanks.", thread="t")
+    assert len({json.dumps(request["tools"]) for request in server.requests}) == 1
+    histories = [request.get("input") or request["messages"] for request in server.requests]
+    for before, after in itertools.pairwise(histories):
+        assert after[: len(before)] == before
+    assert "ride_book" not in json.dumps(server.requests)
+    assert "call_tool" in json.dumps(histories[2][-2])
 
 
 def test_long_schemas_give_way_but_the_best_match_is_whole():

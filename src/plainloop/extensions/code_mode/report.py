@@ -7,6 +7,7 @@ from plainloop.state import CallState, State
 MAX_LISTED = 50
 
 NOTHING_SHOWN = "The script ended, and showed nothing. To see a value, put it on the last line."
+MEND = "If the mistake is the script's, correct it and call run_code again."
 AWAIT = "Write `await` before each call."
 
 
@@ -26,6 +27,9 @@ def report(state: State, outcome: Outcome) -> tuple[str, bool]:
     if outcome.unawaited:
         notes.append(f"Never awaited, and so not run: {', '.join(outcome.unawaited)}. {AWAIT}")
     notes += _section("These calls did not go as written", list(filter(_went_astray, calls)))
+
+    if outcome.error:
+        notes.append(MEND)
 
     parts = [outcome.printed.rstrip(), outcome.value or "", *notes]
     text = "\n".join(filter(None, parts))

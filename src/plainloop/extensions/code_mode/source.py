@@ -23,9 +23,11 @@ from plainloop.tools.toolset import Toolset
 
 DESCRIPTION = """\
 Run a Python script that calls the functions below. Use it whenever you need one of them, and do \
-as much of the job as you can in one script.
-- Await each call, with keyword arguments: `value = await name(argument=1)`. For several at once, \
-use `await asyncio.gather(...)`.
+the whole job in one script, such as:
+users = [await get_user(name=name) for name in await list_names()]
+print([user["name"] for user in users if user["age"] > 30])
+- Await each call, and keep its value in a variable. `await asyncio.gather(...)` makes several at \
+once.
 - You see only what the script prints and the value of its last line. Keep that small.
 - A call that fails or is refused raises RuntimeError. What ran before it stays done.
 - Nothing is kept between scripts. There are no files and no network.
