@@ -35,6 +35,24 @@ def test_support(example, provider):
         assert expected in provider.results()[1]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap is for Linux")
+def test_the_analyst_follows_its_skill_to_a_figure_and_a_chart(example, provider):
+    skill = (EXAMPLES / "analyst/skills/sales-report/SKILL.md").read_text(encoding="utf-8")
+    add_up = next(part for part in skill.split("`") if part.startswith("awk"))
+    provider.say(
+        call("load_skill", name="sales-report"),
+        call("inspect", command=add_up),
+        call("shell", command=f"{add_up} | python3 chart.py chart.png"),
+        call("read_file", path="chart.png"),
+        "East sold most.",
+    )
+    agent = example("analyst.py")
+    waiting = agent.run("Which region sold most? Chart it.")
+    assert "East 3110\nNorth 2110\nSouth 1170" in provider.results()[1]
+    assert agent.resume(waiting.id, approve=waiting.pending).answer == "East sold most."
+    assert "data:image/png;base64," in json.dumps(provider.requests[-1])
+
+
 def test_weather_writes_its_memo_once_and_keeps_the_city(example, provider):
     memo = call("add_memo", text="北京今天适合跑步")
     provider.say(

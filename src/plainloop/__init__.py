@@ -16,7 +16,7 @@ from plainloop.errors import (
     Transient,
     UnknownRun,
 )
-from plainloop.events import Aside, CallFinished, Event, Goal, Replied, TextDelta
+from plainloop.events import Aside, CallFinished, Event, Goal, Progress, Replied, TextDelta
 from plainloop.execute import ManagedTool
 from plainloop.extensions.quota import Quota
 from plainloop.messages import Call, Media, Message, ModelInfo, Rate, Reply, Request, Usage
@@ -88,6 +88,7 @@ __all__ = [
     "Node",
     "Pending",
     "PlainloopError",
+    "Progress",
     "Quota",
     "Rate",
     "Replied",

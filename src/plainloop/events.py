@@ -437,10 +437,28 @@ class Ended(Event, frozen=True, dict=True):
         return self.__dict__["result"] if "result" in self.__dict__ else super().result
 
 
-class TextDelta(Event, frozen=True):
-    """A piece of a reply. It is streamed, and never stored."""
+class Streamed(Event, frozen=True):
+    """What only a stream holds. It is never stored, and has no `seq`."""
+
+
+class TextDelta(Streamed, frozen=True):
+    """A piece of a reply."""
 
     text: str
+
+
+class Progress(Streamed, frozen=True):
+    """A tool tells how far its call has got."""
+
+    call_id: str
+    name: str
+    text: str = ""
+    done: float | None = None
+    total: float | None = None
+
+    def __str__(self) -> str:
+        counts = [f"{number:g}" for number in (self.done, self.total) if number is not None]
+        return f"{'/'.join(counts)} {self.text}".strip()
 
 
 # Events of extensions. The core knows none of them, only the classes that they derive from.

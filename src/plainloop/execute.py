@@ -18,6 +18,7 @@ from plainloop._util.text import encodable, head, is_longer, short_hash
 from plainloop.errors import Stop, ToolError, Transient
 from plainloop.events import CallFinished, CallRetrying, CallStarted, Decided, Effect, Status
 from plainloop.guards import apply_guards
+from plainloop.progress import ProgressReporter
 from plainloop.protocols import Mail
 from plainloop.run import Run, ValidatedCall
 from plainloop.state import UNKNOWN, CallState
@@ -133,9 +134,14 @@ async def _record_intent(run: Run, call: ValidatedCall) -> None:
 
 
 async def _attempt(run: Run, call: ValidatedCall) -> tuple[Any, BaseException | None]:
+    reporter = ProgressReporter(run, call.state) if run.config.stream else None
+
     def context() -> Context:
         key = items.idempotency_key(run.state, call.state)
-        return msgspec.structs.replace(run.context, idempotency_key=key)
+        served = run.top.state.started.served
+        return msgspec.structs.replace(
+            run.context, idempotency_key=key, served=served, on_progress=reporter
+        )
 
     task = asyncio.current_task()
     assert task
@@ -149,6 +155,9 @@ async def _attempt(run: Run, call: ValidatedCall) -> tuple[Any, BaseException | 
         if task.cancelling():  # the run itself is being cancelled, or is out of time
             raise asyncio.CancelledError from error
         return None, error
+    finally:
+        if reporter:
+            reporter.flush()
 
 
 def _is_retried(error: BaseException, tool: Tool) -> bool:

@@ -47,6 +47,13 @@ async def wait(seconds: float) -> str:
 
 
 @server.tool()
+async def export(context: Context) -> str:
+    await context.report_progress(1, 2, "正在导出")
+    await asyncio.sleep(0.2)
+    return "exported"
+
+
+@server.tool()
 def authorization(context: Context) -> str:
     return context.request_context.request.headers["Authorization"]
 

@@ -19,8 +19,8 @@ class Wrapper(abc.ABC):
         if callable(tools) or isinstance(tools, str | ToolSource):
             raise SetupError(f"{type(self).__name__} takes a list of tools, as in [lookup].")
         self.instructions: dict[str, str] = {}  # those of the sources, once they are listed
-        self._given = list(map(as_tool, tools))
-        self._sources = [each for each in self._given if not isinstance(each, Tool)]
+        self.given = list(map(as_tool, tools))
+        self._sources = [each for each in self.given if not isinstance(each, Tool)]
         self._built: tuple[list[Tool], list[Tool]] | None = None  # the inner tools, and ours
 
     @abc.abstractmethod
@@ -33,7 +33,7 @@ class Wrapper(abc.ABC):
             return built[1]
         inner: list[Tool] = []
         instructions: dict[str, str] = {}
-        for each in self._given:
+        for each in self.given:
             if isinstance(each, Tool):
                 inner.append(each)
             else:
@@ -46,6 +46,6 @@ class Wrapper(abc.ABC):
         return built[1]
 
     async def aclose(self) -> None:
-        for each in self._given:
+        for each in self.given:
             if close := getattr(each, "aclose", None):
                 await close()

@@ -13,6 +13,7 @@ from plainloop.errors import SetupError, ToolError, Transient
 from plainloop.mcp.config import Entry
 from plainloop.mcp.connection import Connection, HttpRefusal, explain, on_mcp_loop
 from plainloop.mcp.results import ServerError, read_result
+from plainloop.tools.context import Context
 
 log = logging.getLogger("plainloop")
 
@@ -48,8 +49,9 @@ class Server:
     def caller(self, name: str, *, read_only: bool) -> Callable[..., Awaitable[Any]]:
         """Make the function that calls one of the server's tools."""
 
-        async def call(**arguments: Any) -> Any:
-            result = await on_mcp_loop(self._call(name, arguments))
+        # Under a name that no server's parameter is likely to have.
+        async def call(_plainloop_context: Context, **arguments: Any) -> Any:
+            result = await on_mcp_loop(self._call(name, arguments, _plainloop_context))
             return read_result(result, read_only=read_only)
 
         return call
@@ -81,11 +83,17 @@ class Server:
                     f"({explain(error)})."
                 ) from None
 
-    async def _call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
+    async def _call(
+        self, name: str, arguments: dict[str, Any], context: Context
+    ) -> types.CallToolResult:
+        async def on_progress(progress: float, total: float | None, message: str | None) -> None:
+            context.progress(message or "", progress, total)
+
+        listener = on_progress if context.on_progress else None
         connection = self._connect()
         try:
             async with connection.use() as client:
-                return await client.call_tool(name, arguments)
+                return await client.call_tool(name, arguments, progress_callback=listener)
         except Exception as error:
             failure = _classify(error, f"The MCP server {self.entry.name}")
         # A process that answers with an error is still there, and may hold state worth keeping.

@@ -93,6 +93,7 @@ class Line(NamedTuple):
 TERMINAL = {
     "call": "-> {text}",
     "result": "<- {subject}: {text}",
+    "progress": "   {subject}: {text}",
     "retry": "   {text}; trying again",
     "request_failed": "   {text}",
     "approval": "   {subject} waits for approval: {text}",
@@ -128,6 +129,8 @@ def describe(event: Event) -> list[Line]:
             return [Line("call", format_call(call.name, call.arguments)) for call in event.calls]
         case events.CallFinished() if event.status != "runtime":
             return [Line("result", event.digest or event.text, event.name)]
+        case events.Progress():
+            return [Line("progress", str(event), event.name)]
         case events.CallRetrying():
             return [Line("retry", event.error)]
         case events.RequestFailed():
@@ -167,7 +170,7 @@ def describe(event: Event) -> list[Line]:
 
 def lines_for(event: Event) -> list[str]:
     """Write an event for the terminal. A stream holds an extension's event as its own class."""
-    if not isinstance(event, events.StoredEvent | events.TextDelta):
+    if not isinstance(event, events.StoredEvent | events.Streamed):
         event = as_opaque(event)
     lines = []
     for kind, text, subject in describe(event):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from plainloop._util.redaction import describe
 from plainloop.errors import RunBusy
-from plainloop.events import Decided, Ended, Event, Started, TextDelta
+from plainloop.events import Decided, Ended, Event, Started, Streamed
 from plainloop.run import Effects
 from plainloop.runs.config import Definition, Host
 from plainloop.runs.load import follow_events
@@ -58,7 +58,7 @@ class LiveRun:
             self.has_decision = True
         if event.run_id == self.working_id:  # a sub-agent is followed by its own id
             seq, deltas = self.cursor
-            cursor = (seq, deltas + 1) if isinstance(event, TextDelta) else (event.seq, 0)
+            cursor = (seq, deltas + 1) if isinstance(event, Streamed) else (event.seq, 0)
             self.events.append((cursor, event))
         self._wake()
 

@@ -29,6 +29,7 @@ from plainloop.runs.start import SubmitOptions, start_run, submit_run
 from plainloop.runs.withdrawing import end_from_outside
 from plainloop.service import retries, views
 from plainloop.service.errors import Overloaded, VoidText
+from plainloop.service.fitness import check_fit_to_serve
 from plainloop.service.rights import Caller, Rights, check_decisions, require_staff
 from plainloop.service.runner import START, Cursor, LiveRun, RunHandle, Runner
 from plainloop.service.speech import Speech
@@ -61,6 +62,7 @@ class RunService:
         sweeps: bool = True,
         max_runs: int = MAX_RUNS,
     ) -> None:
+        check_fit_to_serve(agent)
         self.agent = agent
         self.workers = workers
         self.max_runs = max_runs

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from plainloop.events import Asked, Event, Replied, RequestFailed, TextDelta
+from plainloop.events import Asked, Event, Progress, Replied, RequestFailed, TextDelta
 from plainloop.items import pending_item
 from plainloop.messages import Json
 from plainloop.protocols import Pending, RunRecord
@@ -72,6 +72,8 @@ def customer_event(event: Event, shown_id: Callable[[str], str]) -> Json | None:
     mark = {"type": type(event).__name__, "run_id": shown_id(event.run_id)}
     if isinstance(event, TextDelta):
         return mark | {"text": event.text}
+    if isinstance(event, Progress):  # its text is a tool's, like a result
+        return mark | _fields(event, ("done", "total"))
     if isinstance(event, Asked) and event.approver == "user":
         return mark | _fields(event, _ITEM_FIELDS) | {"id": event.pending_id}
     if event.seq == 0 or isinstance(event, Replied | RequestFailed):

@@ -9,6 +9,7 @@ from plainloop.toolbox.clock import current_time
 from plainloop.toolbox.folder import HIDDEN, files, memo
 from plainloop.toolbox.forecast import weather
 from plainloop.toolbox.pages import fetch
+from plainloop.toolbox.workspaces import workspace
 from plainloop.tools.tool import Tool
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "memo",
     "starter",
     "weather",
+    "workspace",
 ]
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from plainloop._util.text import read_text
 from plainloop.errors import SetupError, ToolError
+from plainloop.journal.sqlite.database import store_files
 from plainloop.tools.context import Context
 from plainloop.tools.tool import Tool, tool
 
@@ -27,7 +28,7 @@ HIDDEN = (
 )  # fmt: skip
 
 
-class _Folder:
+class Folder:
     def __init__(self, root: str | os.PathLike[str], hidden: Iterable[str] = ()) -> None:
         self.root, self.hidden = os.path.abspath(os.path.expanduser(root)), tuple(hidden)
         self.new: set[tuple[str, str]] = set()  # let past the gate because no such file existed
@@ -43,7 +44,8 @@ class _Folder:
         # At a loop of links, realpath gives up and leaves the rest unresolved.
         if not real.is_relative_to(root) or real != Path(os.path.realpath(real)):
             raise ToolError("That path is a link that leads outside the folder.")
-        if any(map(self.hides, asked.relative_to(root).parts + real.relative_to(root).parts)):
+        names = asked.relative_to(root).parts + real.relative_to(root).parts
+        if any(map(self.hides, names)) or not store_files().isdisjoint([real, *real.parents]):
             raise ToolError("That path is hidden, because it may hold secrets or settings.")
         if real.exists() and not real.is_dir() and (not real.is_file() or real.stat().st_nlink > 1):
             raise ToolError("That path is a device, a pipe or a hard link, and not a plain file.")
@@ -96,7 +98,7 @@ class _Folder:
         must_be_new = (context.run_id, path) in self.new
         self.new.discard((context.run_id, path))
         data = text.encode()
-        with _nothing_written_on_error():
+        with nothing_written_on_error():
             file = self.find(path)
             if file.is_dir() or len(data) > MAX_BYTES:
                 raise ToolError(f"Give a file's path, and at most {MAX_BYTES:,} bytes of text.")
@@ -104,7 +106,7 @@ class _Folder:
             if must_be_new or not file.exists():
                 _create(file, data)
                 return f"Created {path}."
-            _replace(file, _in_style_of(file, data))
+            replace_file(file, _in_style_of(file, data))
             return f"Replaced {path}."
 
     def would_replace(self, arguments: dict[str, Any], context: Context) -> bool:
@@ -124,7 +126,7 @@ def _listed_name(entry: os.DirEntry[str]) -> str:
 
 
 @contextlib.contextmanager
-def _nothing_written_on_error() -> Iterator[None]:
+def nothing_written_on_error() -> Iterator[None]:
     """Report a failure as a ToolError, which tells the runtime that the write did not happen."""
     try:
         yield
@@ -158,7 +160,7 @@ def _create(file: Path, data: bytes) -> None:
         raise
 
 
-def _replace(file: Path, data: bytes) -> None:
+def replace_file(file: Path, data: bytes) -> None:
     """Replace a file in one step, so that a crash or a full disk leaves the old content."""
     draft = file.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
@@ -191,7 +193,7 @@ def files(
     """
     if isinstance(hidden, str):  # its letters would pass for patterns, and hide nothing
         raise SetupError('hidden must be a list, such as [*toolbox.HIDDEN, "payroll*"].')
-    place = _Folder(folder, hidden)
+    place = Folder(folder, hidden)
     return [
         tool(place.list_files, read_only=True, untrusted=untrusted),
         tool(place.read_file, read_only=True, untrusted=untrusted),
@@ -201,7 +203,7 @@ def files(
 
 def memo(path: str | os.PathLike[str] = "memo.md") -> Tool:
     """Make `add_memo`, which appends a dated line to this file."""
-    place, name = _Folder(Path(path).parent), Path(path).name
+    place, name = Folder(Path(path).parent), Path(path).name
 
     def add_memo(text: str) -> str:
         """Add a dated note to the user's memo. Use it to note something down. Fails if empty.
@@ -212,7 +214,7 @@ def memo(path: str | os.PathLike[str] = "memo.md") -> Tool:
         if not text.strip():
             raise ToolError("The note is empty. Give its text.")
         line = f"- {datetime.now():%Y-%m-%d %H:%M} {' '.join(text.split())}"
-        with _nothing_written_on_error():
+        with nothing_written_on_error():
             file = place.find(name)
             file.parent.mkdir(parents=True, exist_ok=True)
             opened = file.open("a+b")

@@ -1,6 +1,7 @@
 """What a tool may be told about its run, and what a tool or its approval rule may ask of it."""
 
 import time
+from collections.abc import Callable
 from datetime import datetime, timedelta
 from typing import Any, Generic, get_args
 
@@ -26,6 +27,15 @@ class Context(msgspec.Struct, Generic[Deps_co], frozen=True):
     deps: Deps_co = None  # type: ignore[assignment]
     idempotency_key: str | None = None  # in a tool: the same whenever its call is made again
     metadata: Json = {}
+    served: bool = False  # the run is for a client of a server
+    on_progress: Callable[[str, float | None, float | None], None] | None = None
+
+    def progress(
+        self, text: str = "", done: float | None = None, total: float | None = None
+    ) -> None:
+        """Tell whoever streams the run how far this call has got. Any thread may call it."""
+        if self.on_progress:
+            self.on_progress(text, done, total)
 
     def __repr__(self) -> str:  # without deps, which hold connections and secrets
         return f"Context(run_id={self.run_id!r}, user={self.user!r})"

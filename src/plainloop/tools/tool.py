@@ -71,6 +71,7 @@ class Tool(Generic[Function]):
     timeout: float | None = 60
     digest: Callable[[Any], Any] | None = None
     builtin = False
+    not_for_serving = ""  # why a server must refuse an agent that has this tool
 
     # For a tool that is part of a feature, such as tool search.
     reaches: "Sequence[Tool]" = ()  # tools that the run has through this one, and does not list

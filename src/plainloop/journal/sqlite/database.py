@@ -174,6 +174,12 @@ class Database:
         return StoreError(f"{self.file} is not a plainloop store: give store= another path.")
 
 
+def store_files() -> set[Path]:
+    """List the files and folders of the stores that this process uses, so that tools avoid them."""
+    files = [database.file for database in list(_databases) if database.file]
+    return {Path(f"{file}{end}") for file in files for end in ("", "-wal", "-shm", "-holders")}
+
+
 @contextlib.contextmanager
 def transaction(connection: sqlite3.Connection, *, durable: bool = False) -> Iterator[None]:
     """Any commit outlives a killed process. A durable one outlives a power cut too."""
