@@ -79,18 +79,34 @@ async def measure(url, token, paths, streams):
         text = "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
         return text == "".join(WORDS) + str(n)
 
+    async def read(path):
+        async with session.get(path) as response:
+            return await response.text()
+
+    async def delays_during(path):
+        rendering, delays = asyncio.ensure_future(read(path)), []
+        while not rendering.done():
+            start = time.perf_counter()
+            await read("/api/runs?limit=1")
+            delays.append(time.perf_counter() - start)
+        return delays
+
     headers, connector = {"Authorization": f"Bearer {token}"}, aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(
         url, headers=headers, connector=connector, raise_for_status=True
     ) as session:
+        start = time.perf_counter()
+        while 'id="incomplete"' in await read("/?search=nothing"):
+            pass  # each search waits for the index
+        print(f"indexed in {time.perf_counter() - start:.1f} s")
         for name, path in paths.items():
             times = []
             for _ in range(11):
                 start = time.perf_counter()
-                async with session.get(path) as response:
-                    await response.read()
+                await read(path)
                 times.append(time.perf_counter() - start)
             report(name, times)
+        report("the API, during the long run", await delays_during(paths["long run"]))
         start = time.perf_counter()
         whole = sum(await asyncio.gather(*map(stream, range(streams))))
         print(f"{whole} of {streams} streams whole, in {time.perf_counter() - start:.1f} s")
@@ -129,6 +145,9 @@ def main():
         paths = {
             "list": "/",
             "search that finds nothing": "/?search=nothing",
+            "search that finds one run": "/?search=order+7?",
+            "search that finds every run": "/?search=front+desk",
+            "search for two letters": "/?search=zq",
             "filter that finds nothing": "/?agent=other&outcome=done",
             "one user's runs": "/?user=user-7",
             "chart": "/chart",

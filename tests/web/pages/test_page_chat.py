@@ -124,7 +124,8 @@ def test_text_typed_meanwhile_steers_the_run(serve, visit, provider):
 def test_stop_keeps_what_had_streamed_and_a_failure_what_was_typed(serve, visit, provider):
     go = threading.Event()
     provider.say(held("Once upon", go, " a time."))
-    page = visit(serve(Agent(provider.model())), "/chat")
+    agent = Agent(provider.model(price=(1000, 1000)), max_cost_cents=10_000)
+    page = visit(api := serve(agent), "/chat")
     say(page, "Tell a story.")
     expect(page.locator(".draft")).to_have_text("Once upon")
     press(page, "■ Stop")
@@ -132,6 +133,10 @@ def test_stop_keeps_what_had_streamed_and_a_failure_what_was_typed(serve, visit,
     go.set()
     page.reload()
     expect(page.locator(".answer")).to_have_text("Once upon")
+
+    # It is listed at what it is thought to have used, and not at what was reserved for it.
+    cents = agent.result(agent.runs()[0].id).cost_cents
+    assert 0 < cents < 100 and f">${cents / 100:.2f}"[:-1] in api.get("/").text
 
     page.route("**/api/runs", lambda route: route.abort())
     say(page, "Another.")
