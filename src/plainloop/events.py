@@ -422,6 +422,7 @@ class Resumed(Event, frozen=True):
     budget: Budget
     crashes: int = 0  # in a row, with no progress between them
     progress: int = 0  # the steps and calls finished so far
+    by: str | None = None  # who had it go on, or closed it, without deciding an item
 
 
 class Ended(Event, frozen=True, dict=True):

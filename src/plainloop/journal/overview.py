@@ -42,20 +42,23 @@ class Tally(msgspec.Struct):
 
 
 class Decision(Value, frozen=True):
-    """What was decided about an item, and what came of it."""
+    """What was decided about an item or an escalation, and what came of it."""
 
     run_id: str  # of the top run
     id: str
-    kind: ItemKind
-    call: str  # in words, as it was asked for
-    verdict: Verdict
+    kind: ItemKind | Literal["escalation"]
+    call: str  # in words, as it was asked for; of an escalation, the goal
+    verdict: Verdict | Literal["resumed", "closed"]
     at: float
     by: str | None
     user: str | None
     corrected: str  # the call in words, if the decision changed it
     note: str  # the reason for a denial, or what was found
-    outcome: Literal["working", "waiting", "ok", "failed", "unknown", "not_run", "recorded"]
-    result: str
+    outcome: Literal[
+        "working", "waiting", "ok", "failed", "unknown", "not_run", "recorded",
+        "answered", "stopped",
+    ]  # fmt: skip
+    result: str  # of the call; or the answer; or the reason, if the run has stopped
 
 
 class Summary(NamedTuple):

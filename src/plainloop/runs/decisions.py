@@ -203,12 +203,12 @@ async def _record_in_sub_agent(run: Run, decisions: list[Decision]) -> None:
             )
 
 
-def reopen(run: Run, budget: Budget | None = None) -> None:
+def reopen(run: Run, budget: Budget | None = None, by: str | None = None) -> None:
     state = run.state
     budget = budget or state.budget
     if state.closed:  # its own time may be used up, and it has only one call to make
         budget = budget.replace(max_seconds=state.seconds + state.started.budget.max_seconds)
-    run.record(resumption(state, budget))
+    run.record(resumption(state, budget).replace(by=by))
 
 
 def outcome_of(call: CallState) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from typing import Any, Generic, NamedTuple
 
+from plainloop._util.text import encodable
 from plainloop.budget import Limits, with_limits
 from plainloop.errors import RunBusy, SetupError, Stop
 from plainloop.events import Budget, Decided, Ended, Queued
@@ -57,20 +58,23 @@ class Occasion(NamedTuple):
     only_for_news: bool = False  # an escalated run is not simply tried again
     hand_over: bool = False  # a submitted run goes back to the workers
     stay_stopped: bool = False  # settling a doubt does not restart a run that has escalated
+    by: str | None = None  # who asks for it, if they decide no item
 
 
 def occasion_of(run_id: str, options: ResumeOptions) -> Occasion:
     given: dict[str, Any] = dict(options)
     given.pop("user", None)
+    by = given.pop("by", None)
     decided = decisions.as_events(
         run_id,
         approve=given.pop("approve", ()),
         deny=given.pop("deny", ()),
         results=given.pop("results", None),
-        by=given.pop("by", None),
+        by=by,
     )
     deps = given.pop("deps", None)
-    return Occasion(tuple(decided), Limits(**given), deps)  # type: ignore[typeddict-item]
+    who = None if decided or by is None else encodable(str(by))
+    return Occasion(tuple(decided), Limits(**given), deps, by=who)  # type: ignore[typeddict-item]
 
 
 async def resume_run(agent: Definition, run_id: str, host: Host, occasion: Occasion) -> State:
@@ -182,7 +186,7 @@ async def _go_on(
     for decision in decided:
         await decisions.check(decision, team[decision.state])
     if not occasion.unasked:
-        decisions.reopen(run, budget)
+        decisions.reopen(run, budget, by=occasion.by)
 
     try:
         await decisions.record_decisions(team, decided)

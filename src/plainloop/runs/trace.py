@@ -106,6 +106,7 @@ TERMINAL = {
     "settled": "   {subject} settled{text}",
     "withdrawn": "   {subject} withdrawn{text}",
     "lapsed": "   {subject} no longer needs approval{text}",
+    "resumed": "   taken up by {text}",
     "received": "   the user said: {text}",
     "noted": "   told the model: {text}",
     "caught_up": "   told the model of other turns: {text}",
@@ -139,6 +140,8 @@ def describe(event: Event) -> list[Line]:
             return [Line(event.kind, event.why, event.id)]
         case events.Decided():
             return [Line(event.verdict, event.by or "", event.id)]
+        case events.Resumed() if event.by:
+            return [Line("resumed", event.by)]
         case events.Received():
             return [Line("received", event.text)]
         case events.Noted():

@@ -19,9 +19,9 @@ NEW_MESSAGE = "It was withdrawn, because the user sent a new message first."
 Stays = Callable[[str, Asked], bool]  # given the path of an item's call, and the item
 
 
-async def end_from_outside(run: Run, ended: Ended) -> None:
+async def end_from_outside(run: Run, ended: Ended, by: str | None = None) -> None:
     """End a claimed run and its sub-agents. Their calls stay open, so it can be resumed."""
-    run.record(Resumed(run.state.budget))
+    run.record(Resumed(run.state.budget, by=by))
     for call in run.state.open_calls.values():
         if call.child and not call.child.is_final:
             await run.commit()  # or a crash could leave it waiting for an item that is gone

@@ -267,7 +267,13 @@ class RunService:
                     await asyncio.sleep(0.02)
 
     async def resume(
-        self, caller: Caller, run: RunHandle, *, seq: int | None = None, **limits: Unpack[Limits]
+        self,
+        caller: Caller,
+        run: RunHandle,
+        *,
+        seq: int | None = None,
+        by: str | None = None,
+        **limits: Unpack[Limits],
     ) -> bool:
         """Go on after an escalation. With `seq`, do so only if the run has that many events."""
         require_staff(caller)
@@ -275,8 +281,9 @@ class RunService:
         async with self._deciding.setdefault(run_id, asyncio.Lock()):
             if seq not in (None, (await load_state(self.agent.journal, run_id)).seq):
                 return False
+            occasion = Occasion(limits=limits, by=caller.name or by)
             try:
-                return bool((await self._take_up(run_id, Occasion(limits=limits))).events)
+                return bool((await self._take_up(run_id, occasion)).events)
             except RunBusy:  # it is going on already
                 return False
 
@@ -296,7 +303,9 @@ class RunService:
             await self._take_up(run_id, Occasion(unasked=True))
         return RunHandle(run_id)
 
-    async def cancel(self, caller: Caller, run: RunHandle, *, seq: int | None = None) -> bool:
+    async def cancel(
+        self, caller: Caller, run: RunHandle, *, seq: int | None = None, by: str | None = None
+    ) -> bool:
         """Stop a run, and tell whether that changed anything. Its doubts stay open.
 
         For staff this also closes an escalation. `seq` is as for `resume`.
@@ -310,7 +319,8 @@ class RunService:
         async with claimed(journal, before.id, BUSY_SECONDS) as state:
             reason = state.ended.reason if state.ended else None
             if caller.staff and reason not in (None, "cancelled", "superseded"):
-                await end_from_outside(Run(state, idle_config(self.agent)), CANCELLED)
+                idle = Run(state, idle_config(self.agent))
+                await end_from_outside(idle, CANCELLED, by=caller.name or by)
         return state.seq != before.seq
 
     async def _working_id(self, run: RunHandle) -> str:

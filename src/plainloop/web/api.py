@@ -227,13 +227,13 @@ async def deliver(context: RequestContext, body: Deliver) -> Response:
 async def resume(context: RequestContext, body: Resume) -> Json:
     """Go on after an escalation, with new totals. With `seq`, only if it has that many events."""
     service, caller = context.service, context.caller
-    changed = await service.resume(caller, context.handle, seq=body.seq, **body.given())
+    changed = await service.resume(caller, context.handle, seq=body.seq, by="web", **body.given())
     return await service.view(caller, context.handle, wait=body.wait) | {"changed": changed}
 
 
 async def cancel(context: RequestContext, body: Cancel) -> Json:
     """Stop a run, withdraw its questions, or close its escalation. `seq` is as for resuming."""
-    changed = await context.service.cancel(context.caller, context.handle, seq=body.seq)
+    changed = await context.service.cancel(context.caller, context.handle, seq=body.seq, by="web")
     return await context.service.view(context.caller, context.handle) | {"changed": changed}
 
 

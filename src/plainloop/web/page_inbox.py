@@ -14,7 +14,7 @@ from plainloop.state import State
 from plainloop.web.context import Endpoint, RequestContext
 from plainloop.web.page import fragment, off_the_loop, own_agent, page
 from plainloop.web.views.cards import Card, card_for, cards_of_run
-from plainloop.web.views.decisions import decisions_in
+from plainloop.web.views.decisions import decisions_in, escalation_id
 
 PER_PAGE = 25
 PATIENCE_SECONDS = 2
@@ -92,7 +92,8 @@ async def card(context: RequestContext, asked: Which) -> Response:
     state = await load_state(context.agent.journal, context.run.id)
     cards = await cards_of_run(context.agent.journal, state)
     still_open = next((each for each in cards if each.is_about(asked.item, asked.stop)), None)
-    decision = next((each for each in decisions_in(state) if each.id == asked.item), None)
+    wanted = asked.item or escalation_id(asked.stop or 0)
+    decision = next((each for each in decisions_in(state) if each.id == wanted), None)
     return fragment(context, "card", card=still_open, decision=decision, state=state, asked=asked)
 
 

@@ -101,6 +101,25 @@ def test_a_decision_shows_its_outcome_and_is_listed(serve, visit, provider):
     expect(page.locator(".outcome")).to_contain_text([denied, failed])
 
 
+def test_what_was_done_about_an_escalation_is_listed_too(serve, visit, shop, provider):
+    provider.say(*(call("lookup", order_id=order) for order in "ABCD"), "Found it.")
+    agent = shop.agent()
+    _, again, answered = (agent.run(goal, max_steps=1) for goal in ("One.", "Two.", "Three."))
+    agent.resume(again.id, max_steps=2, by="lee")
+    agent.resume(answered.id, max_steps=2, by="lee")
+    api = serve(agent, token=None, login=lambda _: Caller("mei", staff=True))
+    page = visit(api, "/inbox", token=None)
+    press(page, "Close")
+    expect(page.locator(".outcome h3")).to_have_text("Closed by mei")
+    press(page, "Decided")
+    listed = [
+        "Closed by mei.*One",
+        "Resumed by lee.*Three.*answered: Found it",
+        "Resumed by lee.*Two.*stopped: It used all of its steps",
+    ]
+    expect(page.locator(".outcome")).to_have_text([re.compile(each, re.S) for each in listed])
+
+
 def test_doubts_come_first_all_are_reached_and_nothing_moves(serve, visit, shop, provider):
     provider.say(*[REFUND] * 30, call("mail"), lambda _: "Fine.")
     agent = shop.agent(mail, refund=GATED)
@@ -253,7 +272,7 @@ def test_doubts_denials_and_budgets(serve, visit, shop, provider):
     expect(page.locator(".outcome")).to_have_count(3)
     until(lambda: len(agent.runs(outcome="done")) == 3)
     refresh(page)
-    expect(page.locator(".outcome h3")).to_contain_text(["Settled", "Denied", "Done"])
+    expect(page.locator(".outcome h3")).to_contain_text(["Settled", "Denied", "Resumed by web"])
     assert [agent.result(run.id, wait=30).outcome for run in runs] == ["done"] * 3
     told = str([provider.results(n) for n in (3, 4, 5)])
     assert "已发出" in told and "Too late" in told and not shop.refunds

@@ -1,20 +1,63 @@
 """What people have decided in a run, and what came of each decision."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from plainloop._util.text import format_call, one_line
-from plainloop.events import Asked, CallFinished, Decided
+from plainloop.events import Asked, CallFinished, Decided, Ended, Resumed
 from plainloop.journal.overview import Decision
 from plainloop.messages import Json
 from plainloop.state import State
+from plainloop.web.views.figures import needs_a_person
 
 
 def decisions_in(top: State) -> Iterator[Decision]:
+    yield from _about_escalations(top)
     yield from _decisions(top, top, "")
     for prefix, _, call in top.walk():
         if call.child:
             yield from _decisions(top, call.child, f"{prefix}{call.call.id}/")
+
+
+def escalation_id(seq: int) -> str:
+    """Name the decision about a run that had escalated when it had this many events."""
+    return f"escalation {seq}"
+
+
+def _about_escalations(top: State) -> Iterator[Decision]:
+    marks = [each for each in top.events if isinstance(each, Ended | Resumed)]
+    for place, (before, resumed) in enumerate(itertools.pairwise(marks)):
+        is_after_a_stop = isinstance(before, Ended) and needs_a_person(before)
+        if not (is_after_a_stop and isinstance(resumed, Resumed) and resumed.by):
+            continue
+        ended = next((each for each in marks[place + 2 :] if isinstance(each, Ended)), None)
+        is_closed = ended and ended.reason == "cancelled" and ended.seq == resumed.seq + 1
+        outcome, result = _after_an_escalation(top, ended)
+        yield Decision(
+            run_id=top.id,
+            id=escalation_id(resumed.seq),
+            kind="escalation",
+            call=one_line(top.goal.text if top.goal else "", 500),
+            verdict="closed" if is_closed else "resumed",
+            at=resumed.at,
+            by=resumed.by,
+            user=top.started.user,
+            corrected="",
+            note="",
+            outcome=outcome,
+            result=one_line(result, 500),
+        )
+
+
+def _after_an_escalation(top: State, ended: Ended | None) -> tuple[Any, str]:
+    if ended and ended.reason:
+        return "stopped", ended.reason
+    if not top.ended:
+        return "working", ""
+    if top.ended.reason:
+        return "stopped", top.ended.reason
+    return ("answered", top.answer) if top.ended.outcome == "done" else ("waiting", "")
 
 
 def _decisions(top: State, state: State, prefix: str) -> list[Decision]:

@@ -164,5 +164,8 @@ def tallies(team: Team) -> list[Tally]:
                 tool.failures += (
                     bool(call.finished and not call.finished.ok) or call.write == "doubt"
                 )
-                tool.seconds += call.finished.seconds if call.finished else 0
+                if call.child:
+                    tool.seconds += call.child.seconds
+                elif call.finished:
+                    tool.seconds += call.finished.seconds
     return list(found.values())

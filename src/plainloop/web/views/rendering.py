@@ -86,8 +86,8 @@ def _money(cents: float | None) -> str:
     if cents is None:
         return "?"
     places = 2 if cents >= 100 else 4 if cents >= 0.01 else 6
-    whole, _, fraction = f"{cents / 100:,.{places}f}".partition(".")
-    return f"${whole}.{fraction.rstrip('0'):0<2}"
+    dollars = f"${cents / 100:,.{places}f}"
+    return dollars.removesuffix("0" * (places - 2))
 
 
 def _duration(seconds: float) -> str:
