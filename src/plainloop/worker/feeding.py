@@ -3,9 +3,8 @@
 import asyncio
 import contextlib
 import logging
-import math
 import time
-from typing import TYPE_CHECKING, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 
 from plainloop.errors import UnknownRun
 from plainloop.protocols import Journal, RunRecord
@@ -17,6 +16,7 @@ if TYPE_CHECKING:
     from plainloop.journal.postgres.journal import Holder
 
 POLL_SECONDS = 0.04
+RETRY_SECONDS = 0.5
 
 log = logging.getLogger("plainloop.worker")
 
@@ -74,6 +74,14 @@ async def _feeders(worker: Worker) -> list[Feeder]:
     return feeders
 
 
+class _Seen(NamedTuple):
+    """What a poller has found out about a run that has not ended."""
+
+    updated: float  # as its record was then
+    is_submitted: bool
+    not_before: float = 0  # when to try it again, since another process may hold it
+
+
 class _Poller:
     """Feeds a worker from a store with no queue, such as SQLite."""
 
@@ -84,40 +92,45 @@ class _Poller:
         self._agents = {
             (each.name, origin): each for each in agents for origin in (each.origin, "")
         }
-        self._not_before: dict[str, tuple[float, float]] = {}  # by run: as of when, and the time
+        self._seen: dict[str, _Seen] = {}
 
     async def prepare(self) -> None:
         await self._journal.runs(limit=0)
 
     async def feed(self) -> None:
         while not self._worker.leaving.is_set():
-            began = time.monotonic()
+            began = time.thread_time()
             records = await self._journal.running()
-            took = time.monotonic() - began
-            await self._begin_those_in_turn(records)
-            await self._worker.pause(max(POLL_SECONDS, 10 * took))
+            took = time.thread_time() - began
+            if records or self._seen:
+                await self._begin_those_in_turn(records)
+            await asyncio.sleep(min(max(POLL_SECONDS, 10 * took), 1))
 
     async def _begin_those_in_turn(self, records: list[RunRecord]) -> None:
-        known, now = self._not_before, time.monotonic()
-        self._not_before = {each.id: known[each.id] for each in records if each.id in known}
+        now = time.monotonic()
+        self._seen = {each.id: self._seen[each.id] for each in records if each.id in self._seen}
         threads = set[object]()
         for record in sorted(records, key=lambda each: each.started):
             agent = self._agents.get((record.agent, record.origin))
             if not agent:
                 continue
-            as_of, not_before = self._not_before.get(record.id, (0, math.inf))
-            if not_before == math.inf and as_of != record.updated:
-                not_before = 0 if await self._was_submitted(record) else math.inf
-                self._not_before[record.id] = record.updated, not_before
+            seen = await self._look_at(record)
             thread = record.id if record.thread is None else (record.user, record.thread)
-            if not_before == math.inf or thread in threads:
+            if not seen.is_submitted or thread in threads:
                 continue
             threads.add(thread)
-            if record.id not in self._worker.running and not_before < now:
+            if record.id not in self._worker.running and seen.not_before < now:
                 if not await self._worker.room():
                     break
                 self._worker.begin(agent, record.id).add_done_callback(self._begin_the_next)
-                self._not_before[record.id] = record.updated, time.monotonic() + 0.5
+                self._seen[record.id] = seen._replace(not_before=time.monotonic() + RETRY_SECONDS)
+
+    async def _look_at(self, record: RunRecord) -> _Seen:
+        seen = self._seen.get(record.id)
+        if not seen or seen.updated != record.updated:
+            is_submitted = (seen and seen.is_submitted) or await self._was_submitted(record)
+            seen = self._seen[record.id] = _Seen(record.updated, is_submitted)
+        return seen
 
     def _begin_the_next(self, done: "asyncio.Task[RunRecord | None]") -> None:
         """Begin a thread's next turn without waiting for a poll."""
