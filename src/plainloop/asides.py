@@ -56,6 +56,8 @@ async def ask_beside(run: Run, aside: Aside) -> str | None:
 async def _complete_beside(run: Run, aside: Aside) -> Reply:
     model, conversation = run.model, run.state.conversation
     assert model
+    if pacer := getattr(model, "pacer", None):  # the provider limits the rate
+        await pacer.wait_for_turn()
     wanted = budget.plan_request(run.state, aside).replace(model=conversation.model)
     built = build_request(conversation, wanted)
     learned: Json = built.learned

@@ -70,7 +70,9 @@ def test_our_tiers_start_at_zero_and_rise():
     for tiers in (tiers for own in lists.values() for tiers in own.get("models", {}).values()):
         assert tiers[0][0] == 0
         assert all(list(column) == sorted(column) for column in zip(*tiers, strict=True))
-        assert all(0 < cached <= read < min(out) for _, read, cached, *out in tiers)
+        for _, read, cached, *out in tiers:
+            assert 0 < cached <= read
+            assert read < min(out) or out == [0]  # an embedding model writes nothing
 
 
 def test_inference_in_the_us_costs_a_tenth_more():

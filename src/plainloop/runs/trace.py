@@ -7,7 +7,7 @@ import msgspec
 
 from plainloop import events
 from plainloop._util.text import format_call, measure, one_line
-from plainloop.events import Event, Requested
+from plainloop.events import Event, Requested, Reserved
 from plainloop.messages import Media, Message, Request, measure_message
 from plainloop.models.formats import prompted
 from plainloop.prompt import Conversation, build_request
@@ -75,6 +75,10 @@ def requests_in(thread: Iterable[Event], run_id: str) -> Iterator[Sent]:
     for event, state in folding(thread):
         if isinstance(event, Requested) and state.id == run_id:
             yield Sent(state.spent.steps + 1, event, state.conversation)
+        elif isinstance(event, Reserved) and event.request.aside and state.id == run_id:
+            yield Sent(
+                state.spent.steps + 1, event.request.replace(seq=event.seq), state.conversation
+            )
 
 
 async def requests_of(journal: Journal, run_id: str) -> Iterator[Sent]:

@@ -38,23 +38,23 @@ class Extracted(Event, frozen=True):
         return " · ".join(fact.text for fact in self.facts) or "nothing to remember"
 
 
-class Progress(Value, frozen=True):
+class Learning(Value, frozen=True):
     recalled: Recalled | None = None  # at the start of the run
     read: tuple[str, ...] = ()
     facts: tuple[Note, ...] = ()
     remembered: bool = False
 
 
-class Remembering(Extension[Progress]):
+class Remembering(Extension[Learning]):
     events = (Extracted,)
 
     def __init__(self, memory: FactMemory) -> None:
         self.memory = memory
 
-    def initial(self) -> Progress:
-        return Progress()
+    def initial(self) -> Learning:
+        return Learning()
 
-    def fold(self, folded: Progress, event: Event) -> Progress:
+    def fold(self, folded: Learning, event: Event) -> Learning:
         match event:
             case Recalled() if not folded.recalled:
                 return folded.replace(recalled=event)
