@@ -57,6 +57,10 @@ def hides_the_cut(request):
     return Say(COUNT[:40], usage=usage) if "Count" in goal_of(request) else capable(request)
 
 
+def gives_up(request):
+    return call("escalate", reason="Hard.") if "France" in goal_of(request) else capable(request)
+
+
 def never_calls(request):
     return (
         Say("I cannot know that.")
@@ -149,6 +153,7 @@ def test_the_cost_is_stated_before_the_first_request(probe, capsys):
     [
         (ignores_the_cap, ["output cap"], "spending limit"),
         (hides_the_cut, ["output cap"], "max_output"),
+        (gives_up, ["answer"], "when to escalate"),
         (never_calls, CHECKS[2:6], "prompted"),
         (ignores_results, CHECKS[2:6], "chat template"),
         (calls_one_at_a_time, ["parallel calls"], "max_steps"),

@@ -18,7 +18,7 @@ MAX_TOKENS = 30_000  # for the whole probe, and all that holds a model with no k
 MAX_DEFAULT_CENTS = 10
 MAX_OUTPUT = 2048  # leaves a thinking model room to think
 SMALL_CAP = 32
-INSTRUCTIONS = Instructions.only("Use your tools, if you have any. Answer briefly.")
+INSTRUCTIONS = Instructions.only("Answer briefly. Call a tool only for what you cannot know.")
 CODES = {"Oslo": "4817", "Lima": "9362"}  # a model can only know these from the tool
 
 Status = Literal["ok", "failed", "skipped", "not run"]
@@ -335,6 +335,9 @@ def _require_answer(trial: Trial, remedy: str) -> None:
         raise Unfinished(
             Verdict("not run", "It could pass the ceiling.", "Raise --max-cost-cents.")
         )
+    if result.reason == "asked":
+        remedy = "Use a stronger model, or say in the instructions when to escalate."
+        raise Unfinished(Verdict("failed", "It called escalate on a task that it can do.", remedy))
     last = trial.exchanges[-1].reply if trial.exchanges else None
     if last and last.finish == "length":
         remedy = "If the model thinks, lower its reasoning_effort, or allow a large max_output."
