@@ -112,7 +112,8 @@ class SQLJournal(abc.ABC):
 
     async def read(self, run_id: str, start: int = 0) -> list[Event]:
         sql = self.commits.format(condition="id = $1", start="$2")
-        return codec.decode(await self._query(sql, run_id, start))
+        events = codec.decode(await self._query(sql, run_id, start))
+        return [event for event in events if event.seq >= start]  # a pack may begin earlier
 
     async def read_earlier(self, started: Started) -> list[Event]:
         condition, values = self._earlier(started)

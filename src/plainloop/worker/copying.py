@@ -10,15 +10,16 @@ from plainloop.journal import codec
 from plainloop.journal.postgres.journal import PostgresJournal
 from plainloop.journal.postgres.server import Conflict, start
 from plainloop.journal.sql import BY_RUN, COLUMNS, FIELDS
+from plainloop.journal.sqlite import packing
 from plainloop.journal.sqlite.journal import SQLiteJournal
 from plainloop.memory.stores import FactStore, open_store
 from plainloop.writes import SECRET
 
 BATCH = 250
 
-_COMMITS = """
-    SELECT key & 4294967295, events, setup FROM commits
-    WHERE key >= ?1 << 32 AND key < (?1 + 1) << 32 ORDER BY key
+_COMMITS = f"""
+    SELECT key & 4294967295, CAST({packing.EVENTS} AS TEXT), setup FROM commits
+    WHERE key >= ?1 << 32 AND key < (?1 + 1) << 32 AND events != '' ORDER BY key
 """
 _ADD_RUN = f"""
     WITH run AS (
@@ -49,6 +50,7 @@ async def copy_store(path: str, url: str) -> dict[str, int]:
 async def _copy_runs(source: SQLiteJournal, db: Any) -> int:
     added = 0
     with contextlib.closing(sqlite3.connect(str(source.database.file))) as file:
+        file.create_function("unpacked", 1, packing.unpacked)
         file.execute("BEGIN")  # one snapshot
         runs = file.execute(f"SELECT number, updated, {COLUMNS} FROM runs ORDER BY number")
         async with db.transaction():

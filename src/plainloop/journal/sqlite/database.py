@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from plainloop._util.aio import in_thread
 from plainloop.errors import StoreError
 from plainloop.journal import format1
-from plainloop.journal.sqlite import locks, slots
+from plainloop.journal.sqlite import locks, packing, slots
 from plainloop.journal.sqlite.schema import COMMITS, MIGRATIONS
 
 T = TypeVar("T")
@@ -130,6 +130,7 @@ class Database:
         connection = sqlite3.connect(
             self.file or ":memory:", timeout=0, isolation_level=None, check_same_thread=False
         )
+        connection.create_function("unpacked", 1, packing.unpacked)
         try:
             # The format is checked before anything is set, so that a refused file is untouched.
             found = self._format(connection)
@@ -243,10 +244,10 @@ def migrate(db: sqlite3.Connection, found: int) -> None:
     for script in MIGRATIONS[found:]:
         for statement in script.split(";"):
             db.execute(statement)
-    if found <= 1:
-        slots.move_facts_into_slots(db)
     if found == 1:
+        slots.move_facts_into_slots(db)
         _index_format_1(db)
+    db.execute("DROP TABLE IF EXISTS plainloop_facts")
 
 
 def _index_format_1(db: sqlite3.Connection) -> None:

@@ -21,6 +21,7 @@ from plainloop.journal.sql import (
 )
 from plainloop.journal.sqlite.database import Database, spelled, texts_are_indexed, transaction
 from plainloop.journal.sqlite.locks import Presence
+from plainloop.journal.sqlite.packing import EVENTS_PER_PACK, pack_before
 from plainloop.journal.sqlite.schema import COMMITS
 from plainloop.journal.sqlite.scrub import in_short_transactions, scrub
 from plainloop.protocols import Changes, RunRecord
@@ -67,10 +68,11 @@ class SQLiteJournal(SQLJournal):
     ) -> None:
         run_id, seq = events[0].run_id, events[0].seq
         body, setup = codec.encode(events)
+        packs = seq // EVENTS_PER_PACK != (seq + len(events)) // EVENTS_PER_PACK
 
         def write(db: sqlite3.Connection) -> None:
             # The usual step is one statement, which is atomic by itself.
-            if not (record or setup or durable or changes):
+            if not (record or setup or durable or changes or packs):
                 db.execute(_INSERT_COMMIT, ((self._held[run_id] << 32) + seq, body, None))
                 return
             if durable:
@@ -78,6 +80,8 @@ class SQLiteJournal(SQLJournal):
             with transaction(db, durable=durable):
                 number = self._list(db, record, seq) if record else self._held[run_id]
                 db.execute(_INSERT_COMMIT, ((number << 32) + seq, body, setup and setup[0]))
+                if packs:
+                    pack_before(db, (number << 32) + seq)
                 if setup:
                     db.execute(_INSERT_SETUP, setup)
                 for sql, values in statements_for(changes, None if seq else record):

@@ -1,10 +1,12 @@
 """The tables of a SQLite store. `MIGRATIONS[n]` takes a file from format n to format n + 1."""
 
+from plainloop.journal.sqlite.packing import EVENTS
+
 # The events and setups, from the seq {start} on, of the runs that meet {condition}.
-COMMITS = """
-    SELECT CAST(events AS BLOB), CAST(setups.body AS BLOB) FROM runs
-    CROSS JOIN commits ON key >= (number << 32) + {start} AND key < (number + 1) << 32
-    LEFT JOIN setups ON digest = setup WHERE {condition} ORDER BY turn, key
+COMMITS = f"""
+    SELECT {EVENTS}, CAST(setups.body AS BLOB) FROM runs
+    CROSS JOIN commits ON key >= (number << 32) + {{start}} AND key < (number + 1) << 32
+    LEFT JOIN setups ON digest = setup WHERE events != '' AND {{condition}} ORDER BY turn, key
 """
 
 # A row of `commits` holds the events of one append. Its key is the run's number times 2**32, plus

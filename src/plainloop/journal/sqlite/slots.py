@@ -61,4 +61,3 @@ def move_facts_into_slots(db: sqlite3.Connection) -> None:
         )
     db.execute("DELETE FROM plainloop_fact_changes")
     db.execute("INSERT INTO plainloop_fact_changes (owner, id) SELECT owner, id FROM facts")
-    db.execute("DROP TABLE plainloop_facts")
