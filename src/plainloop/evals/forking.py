@@ -19,19 +19,18 @@ from plainloop.evals.isolation import unlogged
 from plainloop.evals.recordings import Recording, recording_of, recordings_of
 from plainloop.evals.saving import answers_in, listing_of
 from plainloop.evals.script import Script
-from plainloop.evals.segments import Team
+from plainloop.evals.segments import Team, state_before
 from plainloop.evals.shared_budget import SharedBudget
 from plainloop.evals.staging import Stage
 from plainloop.events import Budget, CallStarted, Event, Requested, Started
 from plainloop.journal.sqlite.journal import SQLiteJournal
 from plainloop.messages import Value
-from plainloop.prompt import Conversation
 from plainloop.run import Run
 from plainloop.runs.config import idle_config, under
 from plainloop.runs.result import Result
 from plainloop.runs.resume import Occasion, continue_run
 from plainloop.runs.trace import lines_for
-from plainloop.state import Spent, State, fold
+from plainloop.state import Spent, State
 
 COLUMN_WIDTH = 58
 
@@ -159,11 +158,7 @@ async def _record(agent: Agent, recording: Recording, past: list[Event]) -> None
         if isinstance(event, Started):
             event = event.replace(had_deps=False)  # the recording may answer every call
         if event.run_id not in runs:
-            started = event if isinstance(event, Started) else getattr(event, "started")  # noqa: B009
-            conversation = Conversation()
-            if event.run_id == recording.run and recording.earlier_events:
-                fold(recording.earlier_events, conversation)
-            runs[event.run_id] = Run(State(started, conversation), configs[event.run_id])
+            runs[event.run_id] = Run(state_before(event, recording), configs[event.run_id])
         run = runs[event.run_id]
         run.record(event)
         if isinstance(event, CallStarted) and event.child:

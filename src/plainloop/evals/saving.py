@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from operator import itemgetter
 
 from plainloop.errors import SetupError
+from plainloop.evals.cases import MAX_TURNS
 from plainloop.evals.matching import as_chosen
 from plainloop.evals.recordings import recording_of
 from plainloop.evals.segments import Team
@@ -46,6 +47,9 @@ async def case_of_thread(journal: Journal, run_id: str) -> Json:
         records.pop()
     if not records:
         raise _unfinished(run_id)
+    if len(records) > MAX_TURNS:
+        problem = f"The thread has {len(records)} turns, and a case holds at most {MAX_TURNS}"
+        raise SetupError(f"{problem}: save one run, with `plainloop export --cases`.")
     recordings = [await recording_of(journal, each.id) for each in records]
     openings = sorted(
         event.at

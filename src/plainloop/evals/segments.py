@@ -147,18 +147,24 @@ class Team:
         return bool(call.finished) or self.has_reported(parent.id)
 
     def _begin(self, first: Event) -> State:
-        started = first.started if isinstance(first, events.Queued) else first
-        assert isinstance(started, events.Started)
-        state = self.states[first.run_id] = State(started, Conversation())
+        state = self.states[first.run_id] = state_before(first, self.recording)
         if first.run_id != self.recording.run:
             parent, call = self._calls[first.run_id]
             parent.adopt(call, state)
-        elif earlier := self.recording.earlier_events:
-            fold(earlier, state.conversation)
         return state
 
     def _damaged(self) -> SetupError:
         return SetupError(f"Run {self.recording.run} lacks events: export it again.")
+
+
+def state_before(first: Event, recording: Recording) -> State:
+    """Make the state that a run's first event applies to, with the earlier turns of its thread."""
+    started = first.started if isinstance(first, events.Queued) else first
+    assert isinstance(started, events.Started)
+    conversation = Conversation()
+    if first.run_id == recording.run and (earlier := recording.earlier_events):
+        fold(earlier, conversation)
+    return State(started, conversation)
 
 
 def team_states(top: State) -> list[State]:

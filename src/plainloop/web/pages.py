@@ -5,7 +5,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
-from plainloop.web import page_chat, page_inbox, page_runs
+from plainloop.web import page_again, page_chat, page_inbox, page_runs
 from plainloop.web.context import Endpoint, RequestContext
 from plainloop.web.page import html, page
 from plainloop.web.views.rendering import compile_templates
@@ -45,6 +45,7 @@ def warm_up() -> None:
 
 ENDPOINTS = [
     *page_runs.ENDPOINTS,
+    *page_again.ENDPOINTS,
     *page_inbox.ENDPOINTS,
     *page_chat.ENDPOINTS,
     Endpoint("GET", "/memory", memory, FactFilter),

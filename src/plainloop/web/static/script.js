@@ -2,6 +2,7 @@
 
 import { all, getPage, localizeTimes, make, root, toast } from "./common.js";
 import { keepFresh } from "./live.js";
+import "./again.js";
 import "./forms.js";
 
 const zone = new Date().getTimezoneOffset();
