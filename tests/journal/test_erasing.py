@@ -9,6 +9,8 @@ import pytest
 
 from plainloop import Agent, Memory, StoreError
 from plainloop.journal.sqlite import scrub
+from plainloop.journal.sqlite.database import APPLICATION_ID
+from plainloop.journal.sqlite.schema import MIGRATIONS
 from plainloop.testing import ScriptedModel
 
 
@@ -115,3 +117,20 @@ def test_a_full_text_index_loses_the_terms_of_deleted_rows(tmp_path):
     assert b"zebra" not in raw(tmp_path)
     sql(path, "INSERT INTO notes (notes) VALUES ('integrity-check')")
     assert sql(path, "SELECT text FROM notes('okapi')") == [("okapi",)]
+
+
+def test_the_facts_of_format_1_are_kept_and_can_be_erased(tmp_path):
+    path = tmp_path / "s.db"
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        db.executescript(MIGRATIONS[0])
+        db.executescript(f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = 1")
+        rows = [("a", "u", "1", "Has a zebra", "pet"), ("b", "u", "2", "Lives in Oslo", "home")]
+        db.executemany("INSERT INTO plainloop_facts VALUES (?, ?, ?, ?, ?, 'r', 5, '', NULL)", rows)
+        db.commit()
+    with Memory(path) as memory:
+        [oslo] = memory.recall("Oslo", user="u")
+        assert (oslo.id, oslo.key, oslo.source, oslo.created) == ("b", "home", "r", 5)
+        memory.remember("Lives in Lima", user="u", key="home")
+        assert memory.forget("a") == 1
+        assert [fact.text for fact in memory.facts(user="u")] == ["Lives in Lima"]
+        assert b"zebra" not in raw(tmp_path) and b"Oslo" not in raw(tmp_path)
