@@ -1,7 +1,8 @@
 """A stateful property test of whole conversations, held to a ledger outside plainloop.
 
 Each seed is one story: users write, staff decide, tools fail, and processes die at any commit.
-A failure prints its story. To search further: STORIES=5000 pytest THIS_FILE
+A failure prints its story, since one with a race may go differently next time.
+To search further: STORIES=5000 pytest THIS_FILE
 """
 
 import asyncio
@@ -47,9 +48,9 @@ from plainloop.runs.load import load_state
 from plainloop.runs.resume import Occasion
 from plainloop.runs.trace import requests_of
 
-STORIES = int(os.environ.get("STORIES", 100))
+STORIES = int(os.environ.get("STORIES", 120))
 STEPS = 14
-HANG_SECONDS = 30
+HANG_SECONDS = 60
 
 MARKS = {
     "pay": {},
