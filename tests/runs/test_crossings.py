@@ -97,6 +97,16 @@ def test_a_tool_can_deliver_to_an_earlier_run_of_its_own_thread():
     assert agent.resume(first.id).actions[0].result == "a file"
 
 
+def test_a_sub_agents_doubt_that_is_run_again_can_deliver_to_its_own_thread():
+    bank = Bank(Gateway(504), lambda: agent.deliver("job", "a file"))
+    export = tool(name="export", read_only=True)(lambda: Wait("job"))
+    agent = Agent(bank.model, tools=[export, bank.agent(name="clerk", marks={"timeout": 5})])
+    first = agent.run(orders(call("export")), thread="t")
+    done = agent.run(orders(call("clerk", task=orders(REFUND))), thread="t")
+    assert agent.resume(done.id, approve=done.pending).pending == []
+    assert agent.resume(first.id).actions[0].result == "a file"
+
+
 def test_a_doubt_that_is_run_again_after_the_answer_can_wait():
     troubles = [Gateway(504)]
 

@@ -119,12 +119,15 @@ async def deliver(agent: Definition, key: str, value: Any, host: Host, deps: Any
 async def _waits_for_caller(journal: Journal, run_id: str) -> bool:
     """Tell whether this is called from inside that run, or from a turn that holds its thread."""
     caller_id = driving.get()
-    if caller_id not in watchdogs:
+    if not caller_id:
         return False
-    caller = watchdogs[caller_id].run.state.started
+    if caller_id == run_id:
+        return True
     record = await find_run(journal, run_id)
-    is_same_thread = (record.user, record.thread) == (caller.user, caller.thread)
-    return caller_id == run_id or (record.thread is not None and is_same_thread)
+    if record.thread is None:
+        return False
+    on_its_thread = await journal.runs(id=caller_id, thread=record.thread)
+    return any(caller.user == record.user for caller in on_its_thread)
 
 
 async def act_on_due_mail(agent: Definition, mail: Mail, host: Host) -> None:
