@@ -172,8 +172,8 @@ async def close_mailbox(run: Run) -> bool:
     if run.above:
         return True
     journal = run.config.journal
-    await journal.close_mailbox(run.state.id)
-    messages = [mail for mail in await journal.mail(run.state.id) if mail.kind == "message"]
+    unread = await journal.close_mailbox(run.state.id)
+    messages = [mail for mail in unread if mail.kind == "message"]
     if messages:
         await journal.close_mailbox(run.state.id, closed=False)
         await mailbox.take_mail(run)

@@ -325,8 +325,8 @@ class Journal(Protocol):
     async def mail(self, run_id: str) -> list[Mail]:
         """List the run's mail that is not taken, oldest first."""
 
-    async def close_mailbox(self, run_id: str, closed: bool = True) -> None:
-        """Refuse messages from now until the next claim, or accept them again."""
+    async def close_mailbox(self, run_id: str, closed: bool = True) -> list[Mail]:
+        """Refuse messages until the next claim, or accept them again. Then list the run's mail."""
 
     async def deliver(self, key: str, body: str) -> Mail:
         """Give the key this body, unless it has had one. Return the key's mail."""

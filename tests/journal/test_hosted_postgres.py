@@ -73,6 +73,25 @@ def test_a_run_stays_held_while_its_tool_blocks_the_event_loop(pooled_url):
         assert (agent.run("Refund").answer, seen) == ("Done.", [[]])
 
 
+def test_closing_a_mailbox_sees_a_message_that_it_had_to_wait_for(postgres_url):
+    async def race():
+        async with Agent(store=postgres_url) as agent:
+            run_id = await agent.asubmit("Hello")
+            sender = await asyncpg.connect(postgres_url)
+            async with sender.transaction():
+                await sender.execute("SELECT FROM plainloop_runs FOR SHARE")
+                add = "INSERT INTO plainloop_mail (run_id, kind, created) VALUES ($1, 'message', 0)"
+                await sender.execute(add, run_id)
+                closing = asyncio.create_task(agent.journal.close_mailbox(run_id))
+                while not await sender.fetchval("SELECT true FROM pg_locks WHERE NOT granted"):
+                    await asyncio.sleep(0.01)
+            await sender.close()
+            return await closing
+
+    asyncpg = pytest.importorskip("asyncpg")
+    assert [mail.kind for mail in asyncio.run(race())] == ["message"]
+
+
 def test_a_holder_that_was_replaced_changes_no_index(postgres_server, postgres_url):
     def refund() -> None:
         """Refund."""

@@ -1,5 +1,6 @@
 """Real `plainloop worker` processes, on SQLite and on PostgreSQL."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 from postgres import pooled_url, postgres_server, postgres_url  # noqa: F401
 from provider import Raw, call, delta, sse
+from served import command
 
 from plainloop import Agent
 from plainloop._util.aio import block_on
@@ -184,6 +186,24 @@ def test_a_follower_gets_each_piece_of_text_before_the_model_writes_the_next(fle
     failed = next(e for e in fleet.agent.events(run_id) if isinstance(e, RequestFailed))
     for seq in (failed.seq - 1, failed.seq + 1):
         until(lambda seq=seq: not block_on(fleet.agent.journal.read_pieces(run_id, seq, 0)))
+
+
+@on_pooler
+def test_the_web_door_streams_a_workers_text_and_goes_on_after_a_reconnect(fleet, provider):
+    gate = threading.Semaphore(0)
+    provider.script[:] = [in_steps(gate, "One, ", "two, ", "three.")]
+    fleet.start()
+    with command("serve", "app.py:agent", "--store", fleet.store) as (_, api):
+        run = api.start("Hello", wait=False)
+        with contextlib.closing(api.follow(run)) as events:
+            first = next(event for event in events if event["type"] == "TextDelta")
+        gate.release()
+        said = [first["text"]]
+        for event in api.follow(run, **{"Last-Event-ID": first["sse_id"]}):
+            if event["type"] == "TextDelta":
+                said.append(event["text"])
+                gate.release()
+    assert (said, event["answer"]) == (["One, ", "two, ", "three."], "One, two, three.")
 
 
 @on_sqlite

@@ -316,8 +316,8 @@ class _ListJournal(SQLiteJournal):
     async def mail(self, run_id: str) -> list[Mail]:
         return []
 
-    async def close_mailbox(self, run_id: str, closed: bool = True) -> None:
-        """Do nothing, since no message can come."""
+    async def close_mailbox(self, run_id: str, closed: bool = True) -> list[Mail]:
+        return []
 
     async def get(self, name: str) -> str | None:
         """Show no claim on any effect: the recording says which calls were held back."""

@@ -293,8 +293,9 @@ class SQLJournal(abc.ABC):
     async def mail(self, run_id: str) -> list[Mail]:
         return [Mail(*row) for row in await self._query(_UNREAD_MAIL, run_id)]
 
-    async def close_mailbox(self, run_id: str, closed: bool = True) -> None:
+    async def close_mailbox(self, run_id: str, closed: bool = True) -> list[Mail]:
         await self._execute("UPDATE {p}runs SET closed = $2 WHERE id = $1", run_id, closed)
+        return await self.mail(run_id)
 
     async def deliver(self, key: str, body: str) -> Mail:
         await self._drop_unclaimed()

@@ -10,10 +10,13 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from plainloop.errors import StoreError
-from plainloop.events import Event, Replied, Requested, TextDelta
+from plainloop.events import Event, Queued, Replied, Requested, RequestFailed, Resumed, TextDelta
 from plainloop.protocols import Journal
 
 WRITE_SECONDS = 0.02  # between a worker's writes, each of which serves all of its runs
+
+# Other events, such as a charge for memory, may be stored while a request is under way.
+_ENDS_A_REQUEST = (Replied, RequestFailed, Requested, Queued, Resumed)
 
 
 class Piece(NamedTuple):
@@ -95,7 +98,8 @@ class WorkerStream:
                 self._writer.add(Piece(run_id, seq, length, event.text))
                 self._places[run_id] = seq, length + len(event.text)
             return
-        if self._places.pop(run_id, None):
+        if isinstance(event, _ENDS_A_REQUEST) and run_id in self._places:
+            del self._places[run_id]
             self._writer.drop(run_id)
         if isinstance(event, Requested):
             self._places[run_id] = event.seq, 0
@@ -111,9 +115,12 @@ class WorkerStream:
 class TextReader:
     """Gives a follower the text of each reply that comes while it follows."""
 
-    def __init__(self, journal: Journal, last: Event) -> None:
+    def __init__(self, journal: Journal, so_far: list[Event]) -> None:
         self._store = journal if isinstance(journal, TextStore) else None
-        self._begin_after(last)
+        self._request: Requested | None = None
+        self._shown = ""
+        for event in so_far:
+            self._note(event)
 
     async def read(self) -> list[Event]:
         """Read what the request under way has added since the last look."""
@@ -134,12 +141,13 @@ class TextReader:
             if self._request and isinstance(event, Replied) and (rest := self._rest_of(event.text)):
                 whole.append(TextDelta(rest, run_id=event.run_id))
             whole.append(event)
-            self._begin_after(event)
+            self._note(event)
         return whole
 
-    def _begin_after(self, event: Event) -> None:
-        self._request = event if isinstance(event, Requested) and not event.aside else None
-        self._shown = ""
+    def _note(self, event: Event) -> None:
+        if isinstance(event, _ENDS_A_REQUEST):
+            self._request = event if isinstance(event, Requested) and not event.aside else None
+            self._shown = ""
 
     def _rest_of(self, text: str) -> str:
         for shown in (self._shown, self._shown.lstrip()):

@@ -126,8 +126,8 @@ async def follow_events(
     if not events or events[0].seq != start:  # it is inside a commit, or past the end
         events = await read_events(journal, run_id)
     last = events[-1]
-    text = TextReader(journal, last)
     news = [event for event in events if event.seq >= start]
+    text = TextReader(journal, news or [last])
     while not isinstance(last, Ended):
         yield news
         news = await _wait_for_news(journal, last, text)

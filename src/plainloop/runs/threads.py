@@ -179,8 +179,7 @@ async def _make_way(run: Run) -> None:
     state, journal = run.state, run.config.journal
     if state.closed or state.detached:
         return
-    await journal.close_mailbox(state.id)
-    has_mail = any(mail.kind == "message" for mail in await journal.mail(state.id))
+    has_mail = any(mail.kind == "message" for mail in await journal.close_mailbox(state.id))
     if state.ended and not (state.open_calls or has_mail):
         return
 

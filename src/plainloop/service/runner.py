@@ -57,9 +57,7 @@ class LiveRun:
         if isinstance(event, Decided) and event.verdict in ("approved", "denied", "settled"):
             self.has_decision = True
         if event.run_id == self.working_id:  # a sub-agent is followed by its own id
-            seq, deltas = self.cursor
-            cursor = (seq, deltas + 1) if isinstance(event, Streamed) else (event.seq, 0)
-            self.events.append((cursor, event))
+            self.events.append((_cursor_of(event, self.cursor), event))
         self._wake()
 
     async def drained(self) -> None:
@@ -204,8 +202,11 @@ class Runner:
             if isinstance(live.events[-1][1], Ended):
                 return
             run_id, start = live.working_id, live.cursor[0] + 1
+        cursor = (start - 1, 0)
         async for events in follow_events(journal, run_id, start):
-            yield _with_cursors(events)
+            batch = _with_cursors(events, cursor)
+            cursor = batch[-1][0] if batch else cursor
+            yield batch
 
     async def _do(self, work: Work, live: LiveRun) -> None:
         try:
@@ -218,5 +219,14 @@ class Runner:
                 log.error("Run %s was interrupted by %s", live.run_id, describe(error))
 
 
-def _with_cursors(events: list[Event]) -> Batch:
-    return [((event.seq, 0), event) for event in events]
+def _with_cursors(events: list[Event], cursor: Cursor = START) -> Batch:
+    batch = []
+    for event in events:
+        cursor = _cursor_of(event, cursor)
+        batch.append((cursor, event))
+    return batch
+
+
+def _cursor_of(event: Event, before: Cursor) -> Cursor:
+    seq, deltas = before
+    return (seq, deltas + 1) if isinstance(event, Streamed) else (event.seq, 0)

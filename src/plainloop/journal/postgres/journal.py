@@ -315,6 +315,10 @@ class PostgresJournal(SQLJournal):
     async def mail(self, run_id: str) -> list[Mail]:
         return [] if _NOT_TEXT.search(run_id) else await start(self.server.mail(run_id))
 
+    async def close_mailbox(self, run_id: str, closed: bool = True) -> list[Mail]:
+        sql = f"SELECT {MAIL} FROM plainloop_close_mailbox($1, $2) AS mail ORDER BY number"
+        return [Mail(*row) for row in await self._query(sql, run_id, closed)]
+
     async def delete(self, run_ids: Sequence[str]) -> None:
         async def remove(db: Any) -> None:
             async with transaction(db):

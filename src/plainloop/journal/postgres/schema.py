@@ -73,6 +73,12 @@ MIGRATIONS = [
     );
     CREATE INDEX ON plainloop_mail (run_id, created);
     CREATE INDEX ON plainloop_mail (due) WHERE due IS NOT NULL;
+    -- One round trip, but two snapshots: the second sees a message that the update waited for.
+    CREATE FUNCTION plainloop_close_mailbox(text, boolean) RETURNS SETOF plainloop_mail AS $$
+    BEGIN
+        UPDATE plainloop_runs SET closed = $2 WHERE id = $1;
+        RETURN QUERY SELECT * FROM plainloop_mail WHERE run_id = $1 AND NOT taken;
+    END $$ LANGUAGE plpgsql VOLATILE;
     CREATE UNLOGGED TABLE plainloop_pieces (
         run_id text, seq integer, start integer, text text NOT NULL,
         PRIMARY KEY (run_id, seq, start)
