@@ -4,12 +4,13 @@ import itertools
 import os
 import random
 from collections.abc import Callable
+from datetime import timedelta
 from typing import NamedTuple
 
 from scripted import RECEIPT, goal
 
 import plainloop
-from plainloop import Agent, Flow, Model, Node, Tool, tool
+from plainloop import Agent, Context, Flow, Model, Node, Quota, Tool, tool
 from plainloop.testing import ScriptedModel
 
 UNLIMITED = {"max_steps": 10**6, "max_tokens": 10**12, "max_seconds": 10**4}
@@ -57,10 +58,46 @@ def pieces(name, kind):
     return lambda count: Job(agent(write, name=name), sized(count * 8))
 
 
-def many_tools(count):
+def other_tools(count):
     schema = {"type": "object", "properties": {"id": {"type": "string", "description": "An id."}}}
-    others = [Tool(f"tool{n}", "Does one thing. " * 10, schema, write) for n in range(count)]
-    return Job(agent(read, *others), goal("read", 9))
+    return [Tool(f"tool{n}", "Does one thing. " * 10, schema, write) for n in range(count)]
+
+
+def many_tools(count):
+    return Job(agent(read, *other_tools(count)), goal("read", 9))
+
+
+def searched_tools(count):
+    return Job(agent(plainloop.ToolSearch([read, *other_tools(count)])), goal("call_tool", 9))
+
+
+def script(calls):
+    return Job(agent(plainloop.CodeMode([read])), goal("run_code", 1, calls))
+
+
+def skills(count):
+    for number in range(count):
+        os.makedirs(f"skills/s{number}", exist_ok=True)
+        with open(f"skills/s{number}/SKILL.md", "w", encoding="utf-8") as file:
+            file.write(f"---\nname: s{number}\ndescription: Does one thing.\n---\nDo it.")
+    return Job(agent(read, plainloop.Skills("skills")), goal("read", 9))
+
+
+def progress(reports):
+    @tool(read_only=True)
+    def export(task: str, context: Context) -> str:
+        for number in range(reports):
+            context.progress("working", number, reports)
+        return RECEIPT
+
+    return Job(agent(export), goal("export", 1))
+
+
+def under_quota(count):
+    priced = Model("m", price=(1, 4), base_url=os.environ["MODEL_URL"], api_key="unused")
+    quota = Quota(cents=10**9, per=timedelta(days=1))
+    made = Agent(priced, tools=[read], quota=quota, max_cost_cents=10**6, **UNLIMITED)
+    return Job(made, goal("read", count - 1), {"user": "u"})
 
 
 def tools_by_user(count):
@@ -138,6 +175,9 @@ FEATURES = {
     "steps that write": (20, steps("write")),
     "steps with a guard and a watcher": (20, steps(guard=lambda e, _: e, on_event=lambda _: None)),
     "steps that wait for approval": (20, steps("write", approve_writes=True)),
+    "steps under a quota": (20, under_quota),
+    "calls in one script": (20, script),
+    "reports of progress": (1000, progress),
     "sub-agents": (10, lambda count: Job(agent(Agent(name="child")), goal("child", count))),
     "functions in a flow": (100, flow(lambda: lambda: 0)),
     "agents in a flow": (10, flow(Agent)),
@@ -150,6 +190,8 @@ FEATURES = {
     "MB in one result": (1, large_result),
     "tools": (20, many_tools),
     "tools, given by a function": (20, tools_by_user),
+    "tools behind a search": (200, searched_tools),
+    "skills": (10, skills),
     "earlier turns, 8k window": (100, long_thread(8000)),
     "earlier turns, 1M window": (100, long_thread(10**6)),
     "runs in the store": (10_000, full_store),

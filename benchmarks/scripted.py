@@ -4,6 +4,7 @@
 answer, with 0 more characters. A stream carries eight characters in each piece.
 """
 
+import itertools
 import json
 import re
 
@@ -11,6 +12,8 @@ SCRIPT = re.compile(rb"<<(\w+) (\d+) (\d+) (\d+)>>")
 RECEIPT = "rcpt#"  # once in each tool's result, so that the steps so far can be counted
 # It serves as a typed answer, as a fact to remember, and as a sub-agent's result.
 ANSWER = '{"message": "statement", "facts": [{"key": "k", "text": "' + RECEIPT + '%s"}]}'
+
+numbers = itertools.count()  # of calls, since some clients need each id to be new
 
 
 def goal(tool="none", times=0, argument=0, answer=0):
@@ -22,14 +25,18 @@ def pieces(text):
 
 
 def chat(tool, text, stream):
-    usage = {"prompt_tokens": 100, "completion_tokens": 10}
+    usage = {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110}
 
     def said(text):
-        call = {"index": 0, "id": "c", "function": {"name": tool, "arguments": text}}
-        return {"tool_calls": [call]} if tool else {"content": text}
+        function = {"name": tool, "arguments": text}
+        call = {"index": 0, "id": f"c{next(numbers)}", "type": "function", "function": function}
+        return {"role": "assistant"} | ({"tool_calls": [call]} if tool else {"content": text})
 
     if not stream:
-        return {"choices": [{"message": said(text), "finish_reason": "stop"}], "usage": usage}
+        finish = "tool_calls" if tool else "stop"
+        choice = {"index": 0, "message": said(text), "finish_reason": finish}
+        head = {"id": "r", "object": "chat.completion", "created": 1, "model": "m"}
+        return head | {"choices": [choice], "usage": usage}
     rest = [{"tool_calls": [{"index": 0, "function": {"arguments": p}}]} for p in pieces(text)]
     deltas = [said(""), *rest] if tool else map(said, pieces(text))
     last = {"choices": [{"delta": {}, "finish_reason": "stop"}], "usage": usage}
@@ -64,13 +71,21 @@ def messages(tool, text, stream):
     ]
 
 
+def arguments_for(tool, step, size):
+    if tool == "run_code":  # the size is then the script's number of calls
+        return {"code": f"[await read(task=str(n)) for n in range({size})][0]"}
+    arguments = {"task": f"{step}{'x' * size}"}
+    return {"name": "read", "arguments": arguments} if tool == "call_tool" else arguments
+
+
 def reply(body, route):
     start = max(body.rfind(b"<<"), 0)
     script = SCRIPT.match(body, start) or SCRIPT.match(goal().encode())
     times, argument, answer = map(int, script.groups()[1:])
     tool, text = "", ANSWER % ("x" * answer)
     if (step := body.count(RECEIPT.encode(), start)) < times:
-        tool, text = script[1].decode(), json.dumps({"task": f"{step}{'x' * argument}"})
+        tool = script[1].decode()
+        text = json.dumps(arguments_for(tool, step, argument))
     spell = {"completions": chat, "responses": responses, "messages": messages}[route]
     made = spell(tool, text, b'"stream":true' in body)
     if isinstance(made, dict):

@@ -207,3 +207,18 @@ def test_an_agent_node_at_its_own_limit_has_failed(shop, provider):
         Node("try_it", shop.agent(max_steps=1), on_failure="end"), Node("end", lambda: "Sorry.")
     )
     assert flow.run("Go").answer == "Sorry."
+
+
+def test_an_old_thread_keeps_what_a_node_is_shown_and_drops_the_rest(provider):
+    def echo(goal: str) -> str:
+        return f"Noted {goal}"
+
+    with Flow(Node("echo", echo, read_only=True)) as flow:
+        for turn in range(130):
+            last = flow.run(f"turn {turn}.", thread="t")
+    assert 40 < len(last.messages) <= 82
+
+    provider.say("Done.")
+    Flow(Node("answer", Agent(provider.model()))).run("And now?", thread="t")
+    shown = str(provider.requests[0])
+    assert [turn for turn in range(130) if f"turn {turn}." in shown] == list(range(120, 130))

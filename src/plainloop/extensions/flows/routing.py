@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from plainloop._util.redaction import describe
 from plainloop._util.text import head
 from plainloop.errors import SetupError, Stop
-from plainloop.events import CallFinished, Event, Goal, Routed, Stage, TextDelta
+from plainloop.events import CallFinished, Compacted, Event, Goal, Routed, Stage, TextDelta
 from plainloop.extensions.flows.graph import Graph, Node
 from plainloop.extensions.subagents import Delegate
 from plainloop.journal import open_journal
@@ -27,6 +27,7 @@ from plainloop.tools.tool import Tool, tool
 
 _STAGES: tuple[Stage, ...] = ("fill", "do", "choose")
 RESULTS_SHOWN = 10  # a model sees the results of this many of the latest nodes
+MESSAGES_SHOWN = 20  # and this many of the thread's messages before the goal
 
 
 @dataclass
@@ -82,7 +83,7 @@ class _Briefed(Delegate):
         sent: list[str] = []  # by the user, since the goal
         while said and said[-1].source != "goal":
             sent.insert(0, said.pop().text)
-        *before, asked = (m.replace(source="history") for m in said[-21:])
+        *before, asked = (m.replace(source="history") for m in said[-MESSAGES_SHOWN - 1 :])
         names = list(itertools.islice(reversed(node_results), RESULTS_SHOWN))
         calls, results = [], []
         for index, name in enumerate(reversed(names)):
@@ -117,6 +118,8 @@ class Router(Extension[Position]):
 
     async def take_turn(self, run: Run) -> bool:
         state, position = run.state, run.folded(self)
+        if position.routed is None:
+            _drop_old_turns(run)
         waiting, filled, failure, edges = self._reached(position)
         held = set(map(self._entry, self._graph.held_back({name for name, _ in waiting})))
         ready = [each for each in waiting if each not in held]
@@ -212,6 +215,17 @@ class Router(Extension[Position]):
                 f"{node.name}_choice", f"Which of these fits the message above?{edges}", schema
             )
         return stages
+
+
+def _drop_old_turns(run: Run) -> None:
+    """Let go of the turns that no node is shown, so that a thread's age costs nothing."""
+    conversation = run.state.conversation
+    is_shared = bool(conversation.handoffs)  # the agent that gets it back needs them
+    if is_shared or conversation.turn - conversation.since < 2 * MESSAGES_SHOWN:
+        return
+    goals = [each.position for each in conversation.entries if each.message.source == "goal"]
+    if len(goals) > MESSAGES_SHOWN + 1:
+        run.record(Compacted(drop_results_before=0, summarise_before=goals[-MESSAGES_SHOWN - 1]))
 
 
 def _question(name: str, question: str, schema: Json) -> Tool:
