@@ -331,12 +331,13 @@ def test_an_export_names_no_file_of_the_users():
 
 
 def test_recordings_of_format_1_replay_as_the_same():
-    """They hold a thread with a withdrawn approval, a repeat, a correction and a sub-agent."""
+    """They hold a withdrawn approval, a repeat, a sub-agent, a correction and a refused reply."""
 
     def team(**options):
         gated = tool(pay, requires_approval=True)
         return Agent(tools=[gated, Agent(name="clerk", tools=[gated])], **options)
 
     replayed = replay(team(), RELEASED)
-    assert [(each.difference, each.requests) for each in replayed] == [("", 1), ("", 3), ("", 4)]
+    assert [each.difference for each in replayed] == [""] * 4
+    assert [each.requests for each in replayed] == [1, 3, 4, 2]
     assert not any(each.same for each in replay(team(instructions="New"), RELEASED))

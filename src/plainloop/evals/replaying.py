@@ -12,7 +12,7 @@ from plainloop.evals.files import File
 from plainloop.evals.isolation import unlogged
 from plainloop.evals.playback import Playback
 from plainloop.evals.recordings import Recording, recordings_of
-from plainloop.evals.segments import Segment, segments_of
+from plainloop.evals.segments import Segment, segments_of, team_states
 from plainloop.events import Ended, Resumed
 from plainloop.extensions.subagents import NO_LIMIT
 from plainloop.loop import loop
@@ -55,10 +55,19 @@ async def _replay_one(agent: Agent, recording: Recording, deps: Any) -> Replayed
     async with contextlib.aclosing(Playback()) as playback:
         with contextlib.suppress(Stop):  # at the first difference
             for segment in segments_of(recording):
+                if recording.format == 1:
+                    _as_in_format_1(segment.start)
                 playback.begin(segment)
                 config = config or await _config(agent, segment.start, playback, deps)
                 await _play(segment, config, playback)
     return Replayed(recording.run, not playback.difference, playback.requests, playback.difference)
+
+
+def _as_in_format_1(top: State) -> None:
+    """Turn off what format 1 did not have: summaries to save money, and setting content aside."""
+    top.budget = NO_LIMIT
+    for state in team_states(top):
+        state.setbacks.prompt_refused = False
 
 
 async def _config(agent: Agent, state: State, playback: Playback, deps: Any) -> RunConfig:
