@@ -123,6 +123,7 @@ class Started(Event, frozen=True):
     metadata: Json = {}
     served: bool = False  # its caller is a client of a server, and not the program itself
     origin: str = ""  # the file that built the agent, if that has no name of its own
+    client_tools: tuple[ToolSpec, ...] = ()  # those that the user's own client carries out
 
     # Hashes by which a repeated request, or a later `history`, finds this run.
     key_hash: str | None = None

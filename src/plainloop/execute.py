@@ -199,6 +199,9 @@ async def _wait(run: Run, call: ValidatedCall, wait: Wait | Question) -> None:
     if (mail.run_id, mail.waiter) != (top.id, waiter):
         problem = f"The key {wait.key!r} has been waited on before, and a key serves one wait."
         run.record(call.result(problem, "failed"))
+    elif wait.for_user:
+        why = "It waits for the user's client."
+        run.ask(call.state, "event", why, approver="user", key=key, due=wait.due)
     elif wait.key:
         run.ask(call.state, "event", f"It waits for {wait.key}.", key=key, due=wait.due)
     else:

@@ -227,8 +227,10 @@ def closing_result(call: CallState, why: str, *, untrusted: bool = False) -> Cal
     """Make the result of a call that is not going to run, or not again."""
     call_id, name, decided = call.call.id, call.call.name, call.decided
     if decided and decided.verdict == "settled":
-        from_user = call.asked is not None and call.asked.kind == "question"
-        return settled_result(call.call, decided).replace(untrusted=untrusted and not from_user)
+        if call.asked and call.asked.approver == "user":
+            # An answer is the user's own words. What their client reports can be anyone's.
+            untrusted = call.asked.kind != "question"
+        return settled_result(call.call, decided).replace(untrusted=untrusted)
     if decided and decided.verdict == "denied":
         why = f"A person denied it. {decided.text}".strip()
     elif decided and decided.verdict == "withdrawn":

@@ -1,9 +1,11 @@
-"""`plainloop ui` and `plainloop serve`."""
+"""`plainloop ui`, `plainloop serve` and `plainloop mcp`."""
 
 import argparse
+import contextlib
 import ipaddress
 import os
 import secrets
+import sys
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
@@ -13,7 +15,7 @@ from plainloop.cli import apps
 from plainloop.cli.options import Commands, add_command
 from plainloop.cli.terminal import out, say
 from plainloop.errors import SetupError, missing_extra
-from plainloop.journal import default_store, is_postgres
+from plainloop.journal import default_store, has_queue, is_postgres
 from plainloop.runs.config import check_models
 
 if TYPE_CHECKING:
@@ -29,6 +31,13 @@ def add_commands(commands: Commands) -> None:
     add("--model", help="in place of the app's own")
     add("--max-runs", type=int, default=1000, help="at once; more are refused (default: 1000)")
     add("--max-body", type=int, default=4_000_000, help="bytes in a request (default: 4000000)")
+
+    add = add_command(commands, mcp, json=False).add_argument
+    add("app", metavar="APP")
+    add("--model", help="in place of the app's own")
+    add("--user", help="act as this customer, who sees only their own runs")
+    add("--max-runs", type=int, default=1000, help="at once; more are refused (default: 1000)")
+    add("--max-body", type=int, default=4_000_000, help="bytes in a call (default: 4000000)")
 
 
 def ui(args: argparse.Namespace) -> int:
@@ -60,6 +69,26 @@ def serve(args: argparse.Namespace) -> int:
     else:
         block_on(check_models(agent))  # a missing key or price is refused now
     return _serve(app, args, chat_token)
+
+
+def mcp(args: argparse.Namespace) -> int:
+    """Serve an app as one MCP tool, on standard input and output."""
+    from plainloop.mcp_server.stdio import serve_stdio
+    from plainloop.service import Caller, RunService
+
+    if min(args.max_runs, args.max_body) < 1:
+        raise SetupError("The limits on runs and on bytes must be 1 or more.")
+    with contextlib.redirect_stdout(sys.stderr):  # the client reads standard output
+        agent = apps.load(args.app, args.store, args.model)
+    agent.runs(limit=1)
+    workers = has_queue(agent.journal)
+    if workers:
+        say(f"Runs go to the workers: start some with `plainloop worker {args.app}`.")
+    else:
+        block_on(check_models(agent))
+    service = RunService(agent, workers=workers, max_runs=args.max_runs)
+    serve_stdio(service, Caller(args.user, staff=not args.user), args.max_body)
+    return 0
 
 
 def _serve(app: "App", args: argparse.Namespace, chat_token: str | None = None) -> int:

@@ -18,7 +18,7 @@ from plainloop.extensions.subagents import NO_LIMIT
 from plainloop.loop import loop
 from plainloop.messages import Value
 from plainloop.run import Run, RunConfig
-from plainloop.runs.config import Host, config_for
+from plainloop.runs.config import Host, config_for, with_client_tools
 from plainloop.runs.drive import record_setup, stopped_by
 from plainloop.runs.threads import resumed_config
 from plainloop.state import State
@@ -76,7 +76,8 @@ async def _config(agent: Agent, state: State, playback: Playback, deps: Any) -> 
         raise SetupError(f"Run {state.id} is a sub-agent's: replay {started.parent}.")
     context = Context(state.id, started.user, deps, metadata=copy.deepcopy(started.metadata))
     try:
-        return await config_for(agent, context, NO_LIMIT, Host(playback))
+        config = await config_for(agent, context, NO_LIMIT, Host(playback))
+        return with_client_tools(config, started.client_tools)
     except SetupError:
         raise
     except Exception as error:

@@ -16,10 +16,12 @@ from plainloop.errors import SetupError
 from plainloop.events import Budget
 from plainloop.execute import ManagedTool
 from plainloop.guards import Guards, as_guards
+from plainloop.messages import ToolSpec
 from plainloop.prompt import Instructions
 from plainloop.protocols import ChatModel, Journal, Stream
 from plainloop.run import Effects, Extension, OnEvent, Run, RunConfig
 from plainloop.runs.builtin import ESCALATE, READ_RESULT
+from plainloop.tools.client import ClientTool
 from plainloop.tools.context import Context
 from plainloop.tools.schema import Output
 from plainloop.tools.tool import HasTool, Tool, ToolSource, tool
@@ -155,6 +157,12 @@ async def config_for(agent: Definition, context: Context, budget: Budget, host: 
         approve_writes=agent.approve_writes,
     )
     return host.effects.adapt(config)
+
+
+def with_client_tools(config: RunConfig, specs: tuple[ToolSpec, ...]) -> RunConfig:
+    """Add the tools of the user's client. None can take the place of one of the agent's."""
+    added = [ClientTool(spec) for spec in specs if spec.name not in config.toolset.tools]
+    return config._replace(toolset=config.toolset.plus(*added)) if added else config
 
 
 async def joined_config(agent: Definition, above: RunConfig, run_id: str) -> RunConfig:

@@ -10,6 +10,7 @@ from plainloop.runs.builtin import READ_RESULT, Builtin
 from plainloop.runs.config import AgentTool, Definition, joined_config
 from plainloop.runs.drive import record_setup
 from plainloop.state import CallState
+from plainloop.tools.client import ClientTool
 from plainloop.tools.tool import Tool
 from plainloop.tools.toolset import Toolset
 
@@ -92,9 +93,16 @@ async def _handed_over(config: RunConfig, name: str, agent: Definition) -> RunCo
 
 
 def _with_builtins_of(old: Toolset, new: Toolset) -> Toolset:
-    """Keep the built-in tools that the conversation has gained, such as `withdraw`."""
-    builtins = [each for each in old.tools.values() if each.builtin]
-    return new.plus(*(each for each in builtins if not isinstance(each, _HandBack)))
+    """Keep the built-in tools that the conversation has gained, such as `withdraw`.
+
+    The client's tools stay too, since the user is the same.
+    """
+    tools = old.tools.values()
+    clients = [
+        each for each in tools if isinstance(each, ClientTool) and each.name not in new.tools
+    ]
+    builtins = [each for each in tools if each.builtin and not isinstance(each, _HandBack)]
+    return new.plus(*clients, *builtins)
 
 
 def _switch(run: Run, call: CallState, config: RunConfig, name: str) -> None:

@@ -169,7 +169,7 @@ def said_to_user(state: State) -> str:
         items = [call.waiting for *_, call in state.walk(open_only=True) if call.waiting]
         if questions := [item.why for item in items if item.kind == "question"]:
             return "\n".join(questions)
-        if any(item.approver == "user" for item in items):
+        if any(item.approver == "user" and item.kind == "approval" for item in items):
             notice = "confirm"
         elif all(item.kind in ("event", "timer") for item in items):
             notice = "running"

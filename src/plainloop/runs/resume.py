@@ -16,7 +16,7 @@ from plainloop.protocols import Journal, Mail
 from plainloop.run import Run, RunConfig
 from plainloop.runs import decisions, threads
 from plainloop.runs.catching_up import catch_up
-from plainloop.runs.config import Definition, Host, config_for, idle_config
+from plainloop.runs.config import Definition, Host, config_for, idle_config, with_client_tools
 from plainloop.runs.decisions import Approvals, Decision, Denials
 from plainloop.runs.drive import (
     end_run,
@@ -259,7 +259,7 @@ async def _config(
     config = await config_for(agent, context, budget, host)
     if started.had_deps and config.context.deps is None:
         raise SetupError(f"Run {state.id} had deps, which are never stored: pass deps= again.")
-    return config
+    return with_client_tools(config, started.client_tools)
 
 
 async def _release_held_calls(

@@ -17,11 +17,19 @@ from plainloop.budget import Limits, with_limits
 from plainloop.errors import RunBusy, SetupError, Stop, StoreError, UnknownRun
 from plainloop.events import Goal, Queued, Started
 from plainloop.guards import apply_guards, as_guards
-from plainloop.messages import Content, Json, as_json, read_content
+from plainloop.messages import Content, Json, ToolSpec, as_json, read_content
 from plainloop.prompt import Conversation
 from plainloop.run import Run, RunConfig
 from plainloop.runs import threads
-from plainloop.runs.config import Definition, Host, check_user, config_for, idle_config, with_deps
+from plainloop.runs.config import (
+    Definition,
+    Host,
+    check_user,
+    config_for,
+    idle_config,
+    with_client_tools,
+    with_deps,
+)
 from plainloop.runs.drive import CANCELLED, begin, end_run, run_to_end, stopped_by
 from plainloop.runs.history import read_history
 from plainloop.runs.linking import link_history
@@ -29,6 +37,7 @@ from plainloop.runs.load import load_outcome, load_state
 from plainloop.runs.notifying import send_notifications
 from plainloop.runs.resume import Occasion, continue_run, relay
 from plainloop.state import State
+from plainloop.tools.client import read_client_tools
 from plainloop.tools.context import Context, Deps, check_key, timestamp_of
 
 MAX_METADATA_BYTES = 16_000
@@ -42,6 +51,7 @@ class RunOptions(Limits, Generic[Deps], total=False):
     deps: Deps | None
     key: str | None
     metadata: Json | None
+    client_tools: Iterable[ToolSpec]
 
 
 class SubmitOptions(RunOptions, total=False):
@@ -69,6 +79,7 @@ async def start_run(agent: Definition, content: Content, host: Host, options: Ru
     while not (earlier := await _same_request(agent, started)):
         context = _context(started, deps)
         config = await config_for(agent, context, started.budget, host)
+        config = with_client_tools(config, started.client_tools)
         if not (host.served or host.effects.is_rehearsal):
             await check_user(agent, started.user)
         started = started.replace(had_deps=config.context.deps is not None)
@@ -141,6 +152,8 @@ def _read_request(
         origin=agent.origin,
         goal_hash=goal.short_hash,
     )
+    if client_tools := options.get("client_tools"):
+        started = started.replace(client_tools=read_client_tools(client_tools))
     if (key := options.get("key")) is None:
         return started, goal
     # With the key in it, the hash cannot give away what a guard takes out of the goal.

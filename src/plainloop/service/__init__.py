@@ -3,6 +3,7 @@
 service   RunService, the one object that a door holds
 rights    who may see and do what
 views     what each caller is shown
+forms     what a conversation's door puts to its user, and the answers
 runner    the runs at work in this process, and following any run
 sweeper   taking up interrupted runs and due mail
 speech    a run as text that cannot be taken back

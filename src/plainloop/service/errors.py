@@ -1,6 +1,12 @@
 """The service's refusals, beside SetupError, UnknownRun and RunBusy. Any caller may read them."""
 
-from plainloop.errors import PlainloopError
+import logging
+import traceback
+
+from plainloop._util.redaction import redact
+from plainloop.errors import PlainloopError, RunBusy, SetupError, UnknownRun
+
+log = logging.getLogger("plainloop.service")
 
 
 class Forbidden(PlainloopError):
@@ -17,3 +23,12 @@ class Stopping(PlainloopError):
 
 class VoidText(PlainloopError):
     """Text that was streamed has turned out to be no part of the answer."""
+
+
+def words_for_caller(error: Exception) -> str:
+    """Give a refusal's own words. Any other error may name paths and hosts, so it is logged."""
+    refusals = (SetupError, UnknownRun, RunBusy, Forbidden, Overloaded, Stopping, VoidText)
+    if isinstance(error, refusals):
+        return str(error)
+    log.error("A request failed. %s", redact("".join(traceback.format_exception(error))))
+    return "The server has failed: see the server's log."

@@ -133,8 +133,15 @@ class Rights:
 
 def check_decisions(caller: Caller, top: State, decisions: list[Decided]) -> None:
     """Refuse, unless the caller is staff or each item was put to the run's own user."""
-    if caller.staff:
-        return
+    if not caller.staff:
+        check_answers(top, decisions)
+
+
+def check_answers(top: State, decisions: list[Decided]) -> None:
+    """Refuse what the run's user may not decide.
+
+    A conversation's door speaks for that user whatever its token, so this holds for staff too.
+    """
     for decision in decisions:
         if not _was_put_to_user(top, decision.id):
             raise Forbidden(

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import math
 import secrets
 import time
 import weakref
@@ -13,7 +14,7 @@ from typing import Any, Unpack
 from plainloop.agent import Agent
 from plainloop.budget import Limits
 from plainloop.errors import PlainloopError, RunBusy, SetupError
-from plainloop.events import Event
+from plainloop.events import Decided, Ended, Event
 from plainloop.messages import Content, Json
 from plainloop.protocols import Filters, PendingFilters, RunRecord
 from plainloop.run import Run
@@ -30,7 +31,8 @@ from plainloop.runs.withdrawing import end_from_outside
 from plainloop.service import retries, views
 from plainloop.service.errors import Overloaded, VoidText
 from plainloop.service.fitness import check_fit_to_serve
-from plainloop.service.rights import Caller, Rights, check_decisions, require_staff
+from plainloop.service.forms import Answers
+from plainloop.service.rights import Caller, Rights, check_answers, check_decisions, require_staff
 from plainloop.service.runner import START, Cursor, LiveRun, RunHandle, Runner
 from plainloop.service.speech import Speech
 from plainloop.service.sweeper import Sweeper
@@ -253,18 +255,24 @@ class RunService:
             raise SetupError("Name a call to approve, to deny or to give a result.")
         if not caller.staff:
             check_decisions(caller, await load_state(journal, run_id), decided)
-        occasion = Occasion(tuple(decided), stay_stopped=True, only_for_news=True)
-        give_up = time.monotonic() + BUSY_SECONDS
-        async with self._deciding.setdefault(run_id, asyncio.Lock()):
-            while True:
-                try:
-                    return bool((await self._take_up(run_id, occasion)).events)
-                except RunBusy:
-                    if not decisions.new_decisions(await load_state(journal, run_id), decided):
-                        return False
-                    if time.monotonic() > give_up:
-                        raise
-                    await asyncio.sleep(0.02)
+        live = await self._record_decisions(run_id, decided)
+        return bool(live and live.events)
+
+    async def answer(
+        self, caller: Caller, run: RunHandle, answers: Answers
+    ) -> tuple[RunHandle, Cursor]:
+        """Decide the user's own items and no others, whoever the caller is.
+
+        Return the run, and the cursor of the pause that this ends. A repeat gives the same.
+        """
+        journal, run_id = self.agent.journal, await self._working_id(run)
+        decided = decisions.as_events(
+            run_id, answers.approve, answers.deny, answers.results, by=caller.name
+        )
+        state = await load_state(journal, run_id)
+        check_answers(state, decided)
+        pause = _pause_ended_by(state, answers.ids)
+        return RunHandle(run_id, await self._record_decisions(run_id, decided)), pause
 
     async def resume(
         self,
@@ -323,6 +331,22 @@ class RunService:
                 await end_from_outside(idle, CANCELLED, by=caller.name or by)
         return state.seq != before.seq
 
+    async def _record_decisions(self, run_id: str, decided: list[Decided]) -> LiveRun | None:
+        """Take the run up with these decisions, unless another has just recorded them."""
+        journal = self.agent.journal
+        occasion = Occasion(tuple(decided), stay_stopped=True, only_for_news=True)
+        give_up = time.monotonic() + BUSY_SECONDS
+        async with self._deciding.setdefault(run_id, asyncio.Lock()):
+            while True:
+                try:
+                    return await self._take_up(run_id, occasion)
+                except RunBusy:
+                    if not decisions.new_decisions(await load_state(journal, run_id), decided):
+                        return None
+                    if time.monotonic() > give_up:
+                        raise
+                    await asyncio.sleep(0.02)
+
     async def _working_id(self, run: RunHandle) -> str:
         """Find the run that has gone on in this one's place, if its goal answered a question."""
         for record in await self.agent.aruns(id=run.id, outcome="done"):
@@ -336,3 +360,16 @@ class RunService:
             return await continue_run(self.agent, run_id, host, handed)
 
         return await self._runner.begin(work, run_id, decides=bool(occasion.decided))
+
+
+def _pause_ended_by(top: State, item_ids: list[str]) -> Cursor:
+    """Find the run's last pause before the latest of these items was decided, or until now."""
+    decided_at = {
+        prefix + event.id: event.at
+        for prefix, state in {(prefix, state) for prefix, state, _ in top.walk()}
+        for event in state.events
+        if isinstance(event, Decided)
+    }
+    latest = max((decided_at.get(item_id, math.inf) for item_id in item_ids), default=math.inf)
+    pauses = [event.seq for event in top.events if isinstance(event, Ended) and event.at <= latest]
+    return (pauses[-1], 0) if pauses else START

@@ -61,6 +61,7 @@ class Wait:
         key: The run goes on when `Agent.deliver` is given this key. Without one, it only sleeps.
         timeout: How long to wait, as a timedelta or in seconds.
         until: When to stop waiting, as a datetime with a time zone.
+        for_user: The run's own user gives the result, through their client. It is untrusted.
     """
 
     def __init__(
@@ -69,9 +70,13 @@ class Wait:
         *,
         timeout: timedelta | float | None = None,
         until: datetime | None = None,
+        for_user: bool = False,
     ) -> None:
-        if key is None and timeout is None and until is None:
+        if key is None and timeout is None and until is None and not for_user:
             raise SetupError("A Wait needs a key, or until= or timeout= for a sleep.")
+        if for_user and key is not None:
+            raise SetupError("A Wait for the user is answered by its id: leave the key out.")
+        self.for_user = for_user
         self.key = key if key is None else check_key(key)
         deadlines = [] if until is None else [timestamp_of("until", until)]
         if timeout is not None:

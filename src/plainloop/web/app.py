@@ -18,7 +18,7 @@ from plainloop.errors import SetupError
 from plainloop.journal import has_queue
 from plainloop.service import RunService
 from plainloop.service.service import MAX_RUNS
-from plainloop.web import api, completions, openapi, pages, sign_in
+from plainloop.web import api, completions, doors, openapi, pages, sign_in
 from plainloop.web.access import Access, Login
 from plainloop.web.context import Endpoint, RequestContext, Site
 from plainloop.web.responses import as_http_error, error_body, json_response
@@ -87,6 +87,9 @@ class App:
             cookie_name=self.access.cookie[0],
         )
         routes = [self._route(each) for each in (*described, openapi.ENDPOINT, *pages.ENDPOINTS)]
+        self._mcp = doors.McpRoute()
+        if not read_only:
+            routes += map(self._route, [doors.AG_UI, *self._mcp.endpoints])
         static = Mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
         self._routed = Starlette(
             routes=[*routes, static],
@@ -102,6 +105,7 @@ class App:
             yield
         finally:
             await self.service.close()
+            await self._mcp.aclose()
             await self._site.indexer.aclose()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
