@@ -16,7 +16,16 @@ from plainloop.errors import (
     Transient,
     UnknownRun,
 )
-from plainloop.events import Aside, CallFinished, Event, Goal, Progress, Replied, TextDelta
+from plainloop.events import (
+    Aside,
+    CallFinished,
+    Event,
+    Goal,
+    Progress,
+    ReasoningDelta,
+    Replied,
+    TextDelta,
+)
 from plainloop.execute import ManagedTool
 from plainloop.extensions.quota import Quota
 from plainloop.messages import Call, Media, Message, ModelInfo, Rate, Reply, Request, Usage
@@ -91,6 +100,7 @@ __all__ = [
     "Progress",
     "Quota",
     "Rate",
+    "ReasoningDelta",
     "Replied",
     "Reply",
     "Request",

@@ -449,6 +449,12 @@ class TextDelta(Streamed, frozen=True):
     text: str
 
 
+class ReasoningDelta(Streamed, frozen=True):
+    """A piece of what the model thinks before it replies, if its provider sends that."""
+
+    text: str
+
+
 class Progress(Streamed, frozen=True):
     """A tool tells how far its call has got."""
 

@@ -20,6 +20,7 @@ from plainloop.events import (
     ModelChosen,
     Noted,
     Outcome,
+    ReasoningDelta,
     Replied,
     Requested,
     RequestFailed,
@@ -277,6 +278,10 @@ async def _complete(run: Run, intent: Requested) -> ModelError | None:
             streamed.append(text)
             stream.put(TextDelta(text, run_id=state.id))
 
+    def on_reasoning(text: str) -> None:
+        if text and stream:
+            stream.put(ReasoningDelta(text, run_id=state.id))
+
     shown = stream is not None and not (intent.aside or run.above)
     # If a guard reads replies, text streams only once it has passed.
     live = shown and not any(Replied in guard.kinds for guard in run.config.guards)
@@ -284,6 +289,7 @@ async def _complete(run: Run, intent: Requested) -> ModelError | None:
     sent = build_request(state.conversation, intent).replace(
         conversation_id=run.top.state.conversation_id,
         correcting=noted is not None and noted.why == "invalid",
+        on_reasoning=on_reasoning if live else None,
     )
     began = time.perf_counter()
     try:

@@ -5,7 +5,7 @@ import copy
 import json
 import mimetypes
 import re
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -248,6 +248,7 @@ class Request(Value, frozen=True):
     conversation_id: str = ""  # the same on every turn of a thread, and names no user
     correcting: bool = False  # the last answer did not fit `output_schema`
     learned: Json = {}  # what refusals have taught in this conversation: see `ModelError`
+    on_reasoning: Callable[[str], None] | None = None  # a model may stream its thoughts to this
 
 
 class Reply(Value, frozen=True):

@@ -26,11 +26,11 @@ def serve_stdio(service: RunService, caller: Caller, max_bytes: int) -> None:
         # A client sends this soon after it has closed our input. A write must finish first.
         signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(signalled.set))
         ending = asyncio.create_task(end_on_signal(signalled))
-        async with service.agent, stdio_server() as streams:
+        async with service.agent, stdio_server() as (incoming, outgoing):
             with contextlib.redirect_stdout(sys.stderr):  # what a tool prints is no message
                 service.open()
                 try:
-                    await server.run(*streams, server.create_initialization_options())
+                    await server.run(incoming, outgoing, server.create_initialization_options())
                 finally:
                     await service.close()
         ending.cancel()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from plainloop.events import Asked, Event, Progress, Replied, RequestFailed, TextDelta
+from plainloop.events import Asked, Event, Progress, Replied, RequestFailed, Streamed, TextDelta
 from plainloop.items import pending_item
 from plainloop.messages import Json
 from plainloop.protocols import Pending, RunRecord
@@ -74,6 +74,8 @@ def customer_event(event: Event, shown_id: Callable[[str], str]) -> Json | None:
         return mark | {"text": event.text}
     if isinstance(event, Progress):  # its text is a tool's, like a result
         return mark | _fields(event, ("done", "total"))
+    if isinstance(event, Streamed):  # such as reasoning
+        return None
     if isinstance(event, Asked) and event.approver == "user":
         return mark | _fields(event, _ITEM_FIELDS) | {"id": event.pending_id}
     if event.seq == 0 or isinstance(event, Replied | RequestFailed):

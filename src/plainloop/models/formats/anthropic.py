@@ -109,6 +109,8 @@ class _MessagesReader(Reader):
                         self._pieces.setdefault((event["index"], field), []).append(piece)
                         if field == "text" and self.on_text:
                             self.on_text(piece)
+                        elif field == "thinking" and self.on_reasoning:
+                            self.on_reasoning(piece)
             case "content_block_start":
                 self.begun = True
                 self._blocks[event["index"]] = event["content_block"]

@@ -65,6 +65,7 @@ class Reader(ABC):
     def __init__(self, wire: "Wire", on_text: OnText | None) -> None:
         self.wire = wire
         self.on_text = on_text
+        self.on_reasoning: OnText | None = None
         self.begun = False  # the model has set to work, so a failure may still be billed
         self.streamed = True
         self._open_half = ""  # of a character that a server has cut between two events
@@ -186,8 +187,10 @@ class Wire(ABC):
         """Make one attempt, or raise ModelError."""
         tools = self._fit_tools(request)
         sent = self._encode(request, tools, stream=on_text is not None)
+        reader = self.reader(on_text)
+        reader.on_reasoning = request.on_reasoning
         try:
-            reply = await self._exchange(sent, self.reader(on_text), credentials)
+            reply = await self._exchange(sent, reader, credentials)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             problem = f"The reply is not in the expected format ({describe(error)})"
             raise ModelError(f"{problem}: check base_url.", "transient", billed=True) from None

@@ -300,6 +300,8 @@ class _ChatReader(Reader):
             self._finish = finish
 
     def _add_delta(self, delta: _Delta, *, whole: bool) -> None:
+        if self.on_reasoning and (thought := delta.reasoning_content or delta.reasoning):
+            self.on_reasoning(thought)
         if delta.content:
             self._add_content(delta.content)
         if delta.refusal:

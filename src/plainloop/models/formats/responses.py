@@ -107,6 +107,8 @@ class _ResponsesReader(Reader):
         match kind.removeprefix("response."):
             case "output_text.delta" if self.on_text:
                 self.on_text(event["delta"])
+            case "reasoning_summary_text.delta" | "reasoning_text.delta" if self.on_reasoning:
+                self.on_reasoning(event["delta"])
             case "output_item.added":
                 self.begun = True
             case "output_item.done":
