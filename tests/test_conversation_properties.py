@@ -433,16 +433,9 @@ class Story:
             await self.attempt(f"cancel {run_id}", self.agent.acancel(run_id))
 
     async def resume(self):
-        if runs := await self.resumable():
+        if runs := await self.agent.aruns():
             run_id = self.random.choice(runs).id
             await self.attempt(f"resume {run_id}", self.agent.aresume(run_id))
-
-    async def resumable(self):
-        # A history cannot tie later runs to one that had not yet made a call.
-        latest = {each.result.id for each in self.customers if each.result and not each.unanswered}
-        with_items = {item.run_id for item in self.cards}
-        runs = await self.agent.aruns()
-        return [run for run in runs if run.thread or run.id in latest | with_items]
 
     async def work_off_due_mail(self):
         for mail in await self.journal.due("shop", "", 100):

@@ -170,6 +170,17 @@ def test_the_same_history_again_does_not_repeat_a_doubt():
     assert agent.run(orders(REFUND), user="bo", history=GREETING).outcome == "done"
 
 
+def test_a_history_that_ends_in_a_notice_knows_of_what_a_resume_did_later():
+    bank = Bank(Gateway(504))
+    failing = ScriptedModel([ModelError("No.", blames_prompt=False)])
+    agent = bank.agent()
+    stopped = agent.replace(model=failing).run(orders(REFUND), user="ann")
+    history = texts(orders(REFUND), stopped)
+    agent.resume(stopped.id)
+    again = agent.run(orders(REFUND), user="ann", history=history)
+    assert (again.outcome, bank.paid) == ("pending", ["A"])
+
+
 def test_the_same_history_after_an_answer_may_ask_anew():
     bank = Bank()
     for _ in range(2):
