@@ -4,7 +4,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from plainloop.agent import Agent
-from plainloop.asides import ask_aside, ask_beside
 from plainloop.errors import (
     ModelError,
     PlainloopError,
@@ -27,6 +26,7 @@ from plainloop.events import (
     TextDelta,
 )
 from plainloop.execute import ManagedTool
+from plainloop.extensions.asides import ask_aside, ask_beside
 from plainloop.extensions.quota import Quota
 from plainloop.messages import Call, Media, Message, ModelInfo, Rate, Reply, Request, Usage
 from plainloop.models.model import Model

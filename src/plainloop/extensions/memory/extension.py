@@ -8,9 +8,9 @@ import asyncio
 import logging
 
 from plainloop._util.redaction import describe
-from plainloop.asides import ask_aside, ask_beside
 from plainloop.errors import RunBusy, SetupError, Stop
 from plainloop.events import Event, Note, Recalled, Remembered
+from plainloop.extensions.asides import ask_aside, ask_beside
 from plainloop.extensions.memory import backlog, extraction, recall
 from plainloop.messages import Usage, Value
 from plainloop.models.model import Model
