@@ -137,8 +137,7 @@ class _Poller:
         worker = self._worker
         following = None if done.cancelled() or done.exception() else done.result()
         agent = self._agents.get((following.agent, following.origin)) if following else None
-        has_room = len(worker.running) < worker.concurrency and not worker.leaving.is_set()
-        if following and agent and has_room:
+        if following and agent and worker.has_room:
             worker.begin(agent, following.id).add_done_callback(self._begin_the_next)
 
     async def _was_submitted(self, record: RunRecord) -> bool:

@@ -22,12 +22,16 @@ START_SECONDS = 10  # a worker may start during a restart of the server
 BATCH = 20
 UPKEEP_SECONDS = 1
 # Behind a pooler no notification arrives. So a worker asks, and more often if it has had work.
-BUSY_POLL_SECONDS = 0.02
+BUSY_POLL_SECONDS = 0.02  # for all such workers together
 IDLE_POLL_SECONDS = 0.25
 BUSY_FOR_SECONDS = 60
 
 log = logging.getLogger("plainloop.worker")
 
+_BUSY_WORKERS = f"""
+    SELECT count(*) FROM plainloop_leases
+    WHERE is_worker AND expires > now() - interval '{BUSY_FOR_SECONDS} seconds'
+"""
 # The oldest submitted runs whose turn it is, and that no live process holds.
 _UNATTENDED = f"""
     SELECT agent, origin, id FROM plainloop_runs AS run
@@ -54,6 +58,7 @@ class QueueFeeder:
         self._consumer = queue.Consumer(self._agents)
         self._look_now = asyncio.Event()
         self._last_job = -math.inf
+        self._busy_workers = 1
         self._has_left = False
         # These belong to the pools' loop.
         self._jobs: dict[int, queue.Job] = {}  # in progress
@@ -63,6 +68,7 @@ class QueueFeeder:
     async def prepare(self) -> None:
         """Check the database, and from then on wait out any outage."""
         server = self._server
+        server.lease.is_worker = True
         server.expected = True
         server.patience = START_SECONDS
         await start(server.run(server.install_queue))
@@ -102,6 +108,9 @@ class QueueFeeder:
                 await self._worker.pause(10)
                 continue
             for job in jobs:
+                while not await self._worker.room():  # due mail may have taken it meanwhile
+                    if self._worker.leaving.is_set():
+                        return
                 work = self._worker.begin(self._agents[job.entrypoint], queue.run_id_of(job))
                 work.add_done_callback(functools.partial(self._on_done, job))
                 self._last_job = time.monotonic()
@@ -113,8 +122,12 @@ class QueueFeeder:
     def _poll_seconds(self) -> float:
         if self._listener and not self._listener.is_closed():
             return UPKEEP_SECONDS  # an abandoned job sends no notification
-        is_busy = time.monotonic() - self._last_job < BUSY_FOR_SECONDS
-        return BUSY_POLL_SECONDS if is_busy else IDLE_POLL_SECONDS
+        if not self._is_busy():
+            return IDLE_POLL_SECONDS
+        return min(BUSY_POLL_SECONDS * max(self._busy_workers, 1), IDLE_POLL_SECONDS)
+
+    def _is_busy(self) -> bool:
+        return time.monotonic() - self._last_job < BUSY_FOR_SECONDS
 
     def _on_done(self, job: queue.Job, work: "asyncio.Task[RunRecord | None]") -> None:
         following = None if work.cancelled() or work.exception() else work.result()
@@ -143,6 +156,8 @@ class QueueFeeder:
             with contextlib.suppress(StoreError):  # taking jobs reports it
                 await self._server.run(self._report_jobs)
                 await self._listen(wake)
+                if self._is_busy() and not self._server.is_direct:
+                    [(self._busy_workers,)] = await self._server.fetch(_BUSY_WORKERS)
                 if began >= next_repair and not self._has_left:
                     await self._server.run(self._repair)
                     # A long backlog makes the search slow, and so it is made less often.
@@ -157,11 +172,14 @@ class QueueFeeder:
             await self._server.run(self._report_jobs)
 
     async def _report_jobs(self, db: Any) -> None:
+        if self._has_left:  # the repair gives another worker the jobs that we did not begin
+            running = self._worker.running
+            self._finished += [j for j in self._jobs.values() if queue.run_id_of(j) not in running]
         if finished := self._finished[:]:
             await self._consumer.finish(db, finished)
             del self._finished[: len(finished)]
             for job in finished:
-                del self._jobs[job.id]
+                self._jobs.pop(job.id, None)
         if self._jobs:
             await self._consumer.keep(db, list(self._jobs.values()))
 

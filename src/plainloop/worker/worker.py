@@ -48,6 +48,10 @@ class Worker:
             self._add(run_id, self._do(agent, run_id))
         return self.running[run_id]
 
+    @property
+    def has_room(self) -> bool:
+        return len(self.running) < self.concurrency and not self.leaving.is_set()
+
     async def room(self) -> int:
         """Count how many more runs it can take, after waiting a moment if that is none."""
         if len(self.running) >= self.concurrency:
@@ -71,7 +75,7 @@ class Worker:
                     name = (
                         f"mail {mail.number}" if mail.kind == "notification" else str(mail.run_id)
                     )
-                    if begun < room and name not in self.running:
+                    if self.has_room and name not in self.running:
                         self._add(name, self._act_on(agent, mail))
                         begun += 1
             await self.pause(0.02 if begun else DUE_POLL_SECONDS)

@@ -20,7 +20,8 @@ RENEW_SECONDS = 0.5
 HELD = "EXISTS (SELECT FROM plainloop_leases WHERE name = holder AND expires > now())"
 
 _RENEW = f"""
-    INSERT INTO plainloop_leases VALUES ('{{name}}', now() + interval '{LEASE_SECONDS} seconds')
+    INSERT INTO plainloop_leases
+    VALUES ('{{name}}', {{is_worker}}, now() + interval '{LEASE_SECONDS} seconds')
     ON CONFLICT (name) DO UPDATE SET expires = excluded.expires
 """
 _DROP_OLD = "DELETE FROM plainloop_leases WHERE expires < now() - interval '1 hour'"
@@ -31,6 +32,7 @@ class Lease:
 
     def __init__(self, server: Server, is_needed: Callable[[], bool]) -> None:
         self.name = os.urandom(8).hex()
+        self.is_worker = False
         self._server = server
         self._is_needed = is_needed
         self._renewed = -math.inf
@@ -75,5 +77,6 @@ class Lease:
 
     async def _renew(self, db: Any) -> None:
         began = time.monotonic()
-        await db.execute(_RENEW.format(name=self.name))  # with no parameter it is one round trip
+        # With no parameter, it is one round trip through a pooler too.
+        await db.execute(_RENEW.format(name=self.name, is_worker=self.is_worker))
         self._renewed = began

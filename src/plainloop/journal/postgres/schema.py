@@ -83,7 +83,9 @@ MIGRATIONS = [
         run_id text, seq integer, start integer, text text NOT NULL,
         PRIMARY KEY (run_id, seq, start)
     );
-    CREATE UNLOGGED TABLE plainloop_leases (name text PRIMARY KEY, expires timestamptz NOT NULL);
+    CREATE UNLOGGED TABLE plainloop_leases (
+        name text PRIMARY KEY, is_worker boolean NOT NULL, expires timestamptz NOT NULL
+    );
     DROP TABLE IF EXISTS plainloop_pgqueuer, plainloop_pgqueuer_log, plainloop_pgqueuer_statistics,
         plainloop_pgqueuer_schedules;
     DROP FUNCTION IF EXISTS plainloop_fn_pgqueuer_changed;

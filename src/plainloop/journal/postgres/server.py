@@ -7,6 +7,7 @@ Nothing here outlasts a transaction, since a pooler may give the next one anothe
 import abc
 import asyncio
 import contextlib
+import logging
 import os
 import ssl
 import time
@@ -31,6 +32,7 @@ MissingValue = asyncpg.NotNullViolationError
 
 PATIENCE_SECONDS = 30.0
 POOL_SIZE = 8
+WARN_SECONDS = 10  # of an outage, and between warnings about it
 
 _DROPPED = (
     OSError,
@@ -44,6 +46,7 @@ _DROPPED = (
 )
 CONNECTION_ERRORS = (asyncpg.PostgresError, *_DROPPED)
 
+log = logging.getLogger("plainloop")
 _servers: dict[object, Any] = {}
 
 
@@ -76,6 +79,7 @@ class Server(abc.ABC):
         self._pool: Any = None
         self._opening = asyncio.Lock()
         self._reached = False
+        self._warned = 0.0
 
     @classmethod
     def at(cls, url: str) -> Self:
@@ -120,6 +124,9 @@ class Server(abc.ABC):
                         f"The store in PostgreSQL cannot be used ({describe(error)}): check the "
                         "URL, and that the server is up and writable."
                     ) from None
+                if time.monotonic() - max(began, self._warned) > WARN_SECONDS:
+                    log.warning("Still waiting for PostgreSQL: %s", describe(error))
+                    self._warned = time.monotonic()
             await asyncio.sleep(min(time.monotonic() - began, 0.2))
 
     async def fetch(self, sql: str, *values: object) -> list[Any]:
