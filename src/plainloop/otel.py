@@ -1,6 +1,6 @@
-"""OpenTelemetry spans in the GenAI conventions, made by one more reader of the events."""
+"""OpenTelemetry spans and metrics in the GenAI conventions, made by a reader of the events."""
 
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -9,12 +9,12 @@ from plainloop._util.aio import resolved
 from plainloop.agent import Agent
 from plainloop.errors import missing_extra
 from plainloop.events import Event
-from plainloop.messages import Call, Json
+from plainloop.messages import Call, Json, Usage
 from plainloop.models.providers import ALIASES, PROVIDERS
 from plainloop.runs.load import load_state
 
 try:
-    from opentelemetry import trace
+    from opentelemetry import metrics, trace
 except ModuleNotFoundError as error:
     raise missing_extra("otel", "OpenTelemetry") from error
 
@@ -31,15 +31,37 @@ _STANDARD_NAMES = {
 }
 _REQUEST = ""  # the key of a model's span, among those of calls
 
+# The attributes of a span that its metrics share. An id would make a time series for each run.
+_DIMENSIONS = (
+    "gen_ai.operation.name",
+    "gen_ai.provider.name",
+    "gen_ai.request.model",
+    "gen_ai.agent.name",
+    "gen_ai.tool.name",
+)
+_DURATIONS = {
+    "chat": ("gen_ai.client.operation.duration", "Duration of a request to a model."),
+    "invoke_agent": ("gen_ai.invoke_agent.duration", "Duration of a run, until it ends or waits."),
+    "execute_tool": ("gen_ai.execute_tool.duration", "Duration of a tool call."),
+}
+_TOKEN_BUCKETS = [4**power for power in range(14)]
+_SECOND_BUCKETS = [0.01 * 2**power for power in range(14)]
+
 
 def instrument(
-    agent: AnAgent, *, content: bool = False, tracer_provider: trace.TracerProvider | None = None
+    agent: AnAgent,
+    *,
+    content: bool = False,
+    tracer_provider: trace.TracerProvider | None = None,
+    meter_provider: metrics.MeterProvider | None = None,
 ) -> AnAgent:
-    """Give the agent's runs, and its sub-agents', a span for each run, request and tool call.
+    """Trace and measure each run, request and tool call of the agent and its sub-agents.
 
     Goals, replies, arguments, results and the texts of errors are left out unless `content`.
     """
-    spans = _Spans(agent, trace.get_tracer("plainloop", tracer_provider=tracer_provider), content)
+    tracer = trace.get_tracer("plainloop", tracer_provider=tracer_provider)
+    meter = metrics.get_meter("plainloop", meter_provider=meter_provider)
+    spans = _Spans(agent, tracer, _Metrics(meter), content=content)
     watcher = agent.on_event
 
     async def on_event(event: Event) -> None:
@@ -52,17 +74,56 @@ def instrument(
     return agent
 
 
-class _Run(msgspec.Struct):
+class _Operation(NamedTuple):
+    """A span, and what its metrics need. A span that is not sampled keeps nothing itself."""
+
     span: trace.Span
+    began: float
+    dimensions: Json
+
+
+class _Metrics:
+    def __init__(self, meter: metrics.Meter) -> None:
+        self._tokens = meter.create_histogram(
+            "gen_ai.client.token.usage",
+            unit="{token}",
+            description="Number of input and output tokens used.",
+            explicit_bucket_boundaries_advisory=_TOKEN_BUCKETS,
+        )
+        self._durations = {
+            operation: meter.create_histogram(
+                name,
+                unit="s",
+                description=description,
+                explicit_bucket_boundaries_advisory=_SECOND_BUCKETS,
+            )
+            for operation, (name, description) in _DURATIONS.items()
+        }
+
+    def record_tokens(self, request: _Operation, usage: Usage) -> None:
+        for kind, count in (("input", usage.input_tokens), ("output", usage.output_tokens)):
+            self._tokens.record(count, request.dimensions | {"gen_ai.token.type": kind})
+
+    def record_duration(self, operation: _Operation, ended: float, error: str | None) -> None:
+        histogram = self._durations[operation.dimensions["gen_ai.operation.name"]]
+        failure = {"error.type": error} if error else {}
+        histogram.record(max(ended - operation.began, 0), operation.dimensions | failure)
+
+
+class _Run(msgspec.Struct):
+    whole: _Operation
     model: str
     calls: dict[str, Call]
-    open: dict[str, trace.Span] = {}  # by call id
+    open: dict[str, _Operation] = {}  # by call id
     children: dict[str, trace.Span] = {}  # the spans of the calls that are sub-agents, by run id
 
 
 class _Spans:
-    def __init__(self, agent: Agent, tracer: trace.Tracer, content: bool) -> None:
+    def __init__(
+        self, agent: Agent, tracer: trace.Tracer, measures: _Metrics, *, content: bool
+    ) -> None:
         self._agent, self._tracer, self._content = agent, tracer, content
+        self._metrics = measures
         self._runs: dict[str, _Run] = {}
 
     async def see(self, event: Event) -> None:
@@ -84,20 +145,21 @@ class _Spans:
             attributes = {"gen_ai.agent.name": started.agent, "plainloop.run.id": event.run_id}
             if started.thread:
                 attributes["gen_ai.conversation.id"] = started.thread
-            span = self._start("invoke_agent", started.agent, parent, event, attributes)
-            self._runs[event.run_id] = _Run(span, model, calls)
+            whole = self._start("invoke_agent", started.agent, parent, event, attributes)
+            self._runs[event.run_id] = _Run(whole, model, calls)
 
     def _apply(self, run: _Run, event: Event) -> None:
+        span = run.whole.span
         match event:
             case events.Goal():
-                self._quote(run.span, "input.messages", [_message("user", event.text)])
+                self._quote(span, "input.messages", [_message("user", event.text)])
             case events.ModelChosen():
                 run.model = event.model.name
-                run.span.set_attributes(_model(run.model))
+                span.set_attributes(_model(run.model))
             case events.Requested():
                 name = (attributes := _model(run.model))["gen_ai.request.model"]
                 attributes["gen_ai.request.max_tokens"] = event.max_output
-                run.open[_REQUEST] = self._start("chat", name, run.span, event, attributes)
+                run.open[_REQUEST] = self._start("chat", name, span, event, attributes)
             case events.Replied():
                 run.calls = {call.id: call for call in event.calls}
                 self._replied(run.open.pop(_REQUEST), event)
@@ -110,26 +172,29 @@ class _Spans:
                     run.calls[call.id] = call.replace(arguments=event.arguments)
             case events.CallStarted() if event.call_id not in run.open:
                 attributes = {"gen_ai.tool.name": event.name, "gen_ai.tool.call.id": event.call_id}
-                span = self._start("execute_tool", event.name, run.span, event, attributes)
-                self._quote(span, "tool.call.arguments", run.calls[event.call_id].arguments)
-                run.open[event.call_id] = span
+                tool = self._start("execute_tool", event.name, span, event, attributes)
+                self._quote(tool.span, "tool.call.arguments", run.calls[event.call_id].arguments)
+                run.open[event.call_id] = tool
                 if event.child:
-                    run.children[event.child] = span
+                    run.children[event.child] = tool.span
             case events.CallFinished() if event.call_id in run.open:
-                self._quote(span := run.open.pop(event.call_id), "tool.call.result", event.value)
-                self._end(span, event, None if event.ok else event.status, event.text)
+                tool = run.open.pop(event.call_id)
+                self._quote(tool.span, "tool.call.result", event.value)
+                self._end(tool, event, None if event.ok else event.status, event.text)
             case events.Ended() | events.Queued():
                 outcome, reason = (
                     getattr(event, "outcome", "queued"),
                     getattr(event, "reason", None),
                 )
-                for span in self._runs.pop(event.run_id).open.values():
-                    self._end(span, event, reason)
-                run.span.set_attribute("plainloop.outcome", outcome)
-                self._end(run.span, event, reason, getattr(event, "detail", ""))
+                for operation in self._runs.pop(event.run_id).open.values():
+                    self._end(operation, event, reason)
+                span.set_attribute("plainloop.outcome", outcome)
+                self._end(run.whole, event, reason, getattr(event, "detail", ""))
 
-    def _replied(self, span: trace.Span, reply: events.Replied) -> None:
-        usage = reply.usage
+    def _replied(self, request: _Operation, reply: events.Replied) -> None:
+        span, usage = request.span, reply.usage
+        if not reply.estimated:  # the conventions allow only counts that the provider gave
+            self._metrics.record_tokens(request, usage)
         finish = "tool_call" if reply.calls else reply.finish.replace("refused", "content_filter")
         span.set_attributes(
             {
@@ -145,20 +210,27 @@ class _Spans:
             span.set_attribute("plainloop.cost_cents", reply.cost_cents)
         message = _message("assistant", reply.text, *reply.calls) | {"finish_reason": finish}
         self._quote(span, "output.messages", [message])
-        self._end(span, reply)
+        self._end(request, reply)
 
     def _start(
         self, operation: str, name: str, parent: trace.Span | None, event: Event, attributes: Json
-    ) -> trace.Span:
-        return self._tracer.start_span(
+    ) -> _Operation:
+        attributes = {"gen_ai.operation.name": operation} | attributes
+        span = self._tracer.start_span(
             f"{operation} {name}",
             trace.set_span_in_context(parent) if parent else None,
             trace.SpanKind.CLIENT if operation == "chat" else trace.SpanKind.INTERNAL,
-            {"gen_ai.operation.name": operation} | attributes,
+            attributes,
             start_time=int(event.at * 1e9),
         )
+        dimensions = {key: attributes[key] for key in _DIMENSIONS if key in attributes}
+        return _Operation(span, event.at, dimensions)
 
-    def _end(self, span: trace.Span, event: Event, error: str | None = None, why: str = "") -> None:
+    def _end(
+        self, operation: _Operation, event: Event, error: str | None = None, why: str = ""
+    ) -> None:
+        self._metrics.record_duration(operation, event.at, error)
+        span = operation.span
         if error:
             span.set_attribute("error.type", error)
             span.set_status(trace.StatusCode.ERROR, why if self._content else None)
