@@ -33,6 +33,14 @@ def clerk(request):
     if "tools" not in request:
         return json.dumps({"facts": [{"text": "No delivery on Mondays.", "key": "delivery"}]})
     goal = [m["content"] for m in request["messages"] if m["role"] == "user"][-1]
+    last = request["messages"][-1]["content"]
+    if goal == "I want my money back.":
+        refund = call("send_refund", order_id="ORD-2040", amount=60)
+        return {goal: call("ask_user", question="Which order is it?"), "ORD-2040": refund}.get(
+            last, "Refunded."
+        )
+    if "I want my money back." in str(request):
+        return "Soon."
     steps = [call("lookup_order", order_id="ORD-9911")] if "ORD-9911" in goal else []
     if re.search("Refund|退款", goal):
         steps.append(call("send_refund", order_id="ORD-9911", amount=149))
@@ -67,7 +75,7 @@ def test_the_code_runs(page, stand_in, capsys):
 
 def test_the_tutorials_commands_run(stand_in, monkeypatch):
     def belongs_in_app(node):
-        names = [target.id for target in getattr(node, "targets", ())]
+        names = [ast.unparse(target) for target in getattr(node, "targets", ())]
         is_definition = isinstance(node, ast.ImportFrom | ast.FunctionDef)
         return is_definition or names in (["ORDERS"], ["memory"], ["agent"])
 
