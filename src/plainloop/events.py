@@ -469,7 +469,7 @@ class Progress(Streamed, frozen=True):
         return f"{'/'.join(counts)} {self.text}".strip()
 
 
-# Events of extensions. The core knows none of them, only the classes that they derive from.
+# Events of extensions. The core acts on a few general ones, from which plainloop's own derive.
 
 
 class Opaque(Event, frozen=True):

@@ -78,7 +78,8 @@ async def _perform(run: Run, call: ValidatedCall) -> None:
         await run.config.effects.manage(run, call, do)
     elif call.tool.read_only:
         await _attempts(run, call)
-    elif claimed := await writes.claim_effect(run, call):  # or the gate judges it again
+    # If another call has claimed the effect meanwhile, ours stays open for the gate to judge again.
+    elif claimed := await writes.claim_effect(run, call):
         try:
             await _attempts(run, claimed)
         finally:

@@ -73,7 +73,8 @@ async def next_calls(run: Run) -> list[ValidatedCall]:
         elif isinstance(verdict, ValidatedCall):
             if not blocked:
                 allowed.append(verdict)
-        elif not blocked or call.decided or verdict.repeats:  # no earlier call can change these
+        # A refusal waits behind an open item, unless no decision on that item could change it.
+        elif not blocked or call.decided or verdict.repeats:
             await finish(run, verdict)
     return allowed
 
@@ -150,7 +151,7 @@ async def _missing_approval(
     if not (required or holds or asked):
         return None
 
-    # Whoever was to agree still is, though a correction or a new rule may no longer ask for them.
+    # Keep the approvers that were required before, even if the arguments or the rule have changed.
     if asked and not asked.held_by_doubt:
         before = asked.causes or (Cause("stated", (asked.why,)),)
         earlier = dict.fromkeys(asked.approvers, before)

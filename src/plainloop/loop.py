@@ -162,8 +162,10 @@ def within_ceilings(run: Run, intent: Requested) -> Requested:
 
 async def read_mailbox(run: Run) -> None:
     state = run.state
-    if _only_reads(run) if state.open_calls else state.reply or state.closed:
-        return  # nothing that a message could change is about to happen
+    if state.open_calls and _only_reads(run):
+        return  # a message cannot change what reads do
+    if not state.open_calls and (state.reply or state.closed):
+        return  # close_mailbox takes the last look
     if await run.check_mail() or run.above:
         await mailbox.take_mail(run)
 
@@ -322,7 +324,8 @@ async def _complete(run: Run, intent: Requested) -> ModelError | None:
 def _record_failure(run: Run, error: ModelError, streamed: list[str]) -> None:
     conversation = run.state.conversation
     known = conversation.learned.get(conversation.model.name, {})
-    is_lesson = known | error.learned != known and run.state.setbacks.lessons < MAX_LESSONS
+    has_news = (known | error.learned) != known
+    is_lesson = has_news and run.state.setbacks.lessons < MAX_LESSONS
     failed = RequestFailed(
         error=redact(str(error)),
         kind=error.kind,

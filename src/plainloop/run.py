@@ -206,6 +206,7 @@ class Run:
         self.replies: list[ReplyRecord] = []  # and the replies that it indexes
         self.tasks: dict[str, asyncio.Task[None]] = {}  # see start_task
         self._saved = state.seq
+        self._sync_until = 0  # the events before this one must outlast a power cut
         self._unannounced: list[Event] = []
         self._saving = asyncio.Lock()
         self._folds: dict[int, tuple[int, Any]] = {}  # by extension: the next seq, and the fold
@@ -242,10 +243,13 @@ class Run:
 
     async def commit(self, *, durable: bool = False) -> None:
         """Store what was recorded, and only then tell the watchers. No effect starts before."""
+        if durable:  # also if a task beside the loop is the first to store these events
+            self._sync_until = len(self.state.events)
         async with self._saving:
             unsaved = self.state.events[self._saved :]
             if not unsaved:
                 return
+            durable = self._saved < self._sync_until
             listed = not _LISTED.isdisjoint(map(type, unsaved))
             record = self._run_record() if listed else None
             only_reads = not (listed or self.state.has_written or self.state.items or self.taken)
@@ -416,6 +420,8 @@ class Run:
 
 def as_opaque(event: Event) -> events.Opaque:
     """Wrap an extension's own event, so that a reader without the extension can still hold it."""
+    if isinstance(event, events.StoredEvent):  # it would lose its effect on the run
+        raise SetupError(f"{type(event).__name__} must derive from Event, and from no other event.")
     bare = event.replace(run_id="", seq=0, at=0)
     try:
         data = msgspec.json.decode(msgspec.json.encode(bare))

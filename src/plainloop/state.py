@@ -12,7 +12,7 @@ charges its reservation. A write keeps the status "running", and so is a doubt:
     event                            the write's status after it
     CallStarted                      running
     CallFinished, or a wait          returned; or declined, failed or doubt, as the tool ended
-    CallRetrying                     doubt if an attempt may have taken effect, else declined
+    CallRetrying                     declined, unless an attempt may have taken effect
     Asked about a doubt              doubt
     Decided about a doubt            returned if settled; declined if approved; failed if denied
 """
@@ -38,7 +38,7 @@ WAITING = "The call is waiting: do not make it again. Its outcome will be report
 _AFTER_WAITING = {events.Started, events.Resumed}  # the time before these is not working time
 _STATUS_AFTER_DOUBT: dict[events.Verdict, WriteStatus] = {
     "settled": "returned",
-    "approved": "declined",
+    "approved": "declined",  # to approve a second attempt is to say that the first had no effect
     "denied": "failed",
     "lapsed": "declined",  # the same call has since returned under the same idempotency key
 }
@@ -230,7 +230,8 @@ class State:
         self.queued: events.Queued | None = None  # while it waits to be taken up
         self.resumed: events.Resumed | None = None  # the latest
         self.ended: events.Ended | None = None
-        self.closed: events.Ended | None = None  # the end after which it asks the model no more
+        # Once it is done or superseded, it asks the model no more, and reopens only for a doubt.
+        self.closed: events.Ended | None = None
         self.detached: events.Detached | None = None
 
     def apply(self, event: Event) -> None:

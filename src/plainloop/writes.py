@@ -174,7 +174,9 @@ def _is_allowed(call: ValidatedCall, attempt: str, at: float = math.inf) -> bool
     asked, allowed = call.state.asked, call.state.allowed_repeats
     if not asked or "staff" not in call.state.agreed:
         return False
-    return at < asked.at if allowed is None else attempt in allowed  # format 1 names none
+    if allowed is None:  # an item of format 1 lists no writes, so it covers all before it
+        return at < asked.at
+    return attempt in allowed
 
 
 async def _with_idempotency_key(

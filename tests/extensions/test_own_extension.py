@@ -1,5 +1,6 @@
 """The manual's extension outlasts a crash and a replay, and shows to a reader who lacks it."""
 
+import asyncio
 import re
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from starlette.testclient import TestClient
 
 from plainloop import Agent, Extension, ManagedTool, SetupError
 from plainloop.evals import replay
-from plainloop.events import Opaque
+from plainloop.events import CallStarted, Opaque, Pinned
 from plainloop.testing import ScriptedModel, call
 from plainloop.web import App
 
@@ -81,3 +82,43 @@ def test_a_failing_hook_ends_in_a_result(hook, reason):
 def test_only_extensions_are_taken():
     with pytest.raises(SetupError, match="instances of Extension"):
         Agent(extensions=[Extension])
+
+
+def test_an_event_that_derives_from_one_of_ours_is_refused_and_not_ignored():
+    class MyPin(Pinned, frozen=True):
+        pass
+
+    class Pins(Extension):
+        async def before(self, run):
+            run.record(MyPin(source="mine", text="Be brief."))
+
+    result = Agent(ScriptedModel(["Done."]), extensions=[Pins()]).run("Go")
+    assert result.outcome == "escalated"
+    assert "MyPin must derive from Event" in result.summary
+
+
+def test_a_writes_intent_is_synced_when_a_task_beside_the_loop_stores_it():
+    class Busy(Extension):
+        async def before(self, run):
+            async def keep_committing():
+                while True:
+                    run.record(Pinned(source="busy", text=""))
+                    await run.commit()
+
+            for name in "abc":
+                run.start_task(name, keep_committing())
+
+    def pay() -> str:
+        return "Paid."
+
+    agent = Agent(ScriptedModel([call("pay"), "Done."]), tools=[pay], extensions=[Busy()])
+    append, synced = agent.journal.append, []
+
+    async def slow_append(events, record, durable, changes=None):
+        synced.extend(durable for event in events if isinstance(event, CallStarted))
+        await asyncio.sleep(0.001)
+        await append(events, record, durable, changes)
+
+    agent.journal.append = slow_append
+    assert agent.run("Pay").answer == "Done."
+    assert synced == [True]
