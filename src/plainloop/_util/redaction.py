@@ -8,7 +8,7 @@ _keys: dict[int, set[str]] = {}  # by the id of their owner
 
 
 def conceal(key: str, owner: object = None) -> None:
-    """For as long as the owner lives, since a server may build a model for each of its users."""
+    """Redact a secret while its owner lives, since a server may build a model for each user."""
     # Anything shorter is a placeholder, and blanking it would garble ordinary words.
     if len(key) < 8:
         return

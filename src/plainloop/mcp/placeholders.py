@@ -17,7 +17,7 @@ class Placeholders:
     """Finds a variable in the entry's own `env` first, and then in the environment."""
 
     def __init__(self, own_env: Mapping[str, str], folder: Path) -> None:
-        """`folder` holds the configuration file."""
+        """Take the `folder` that holds the configuration file."""
         self._own_env = own_env
         workspace = folder.parent if folder.name in _EDITOR_FOLDERS else folder
         self._editor_values = {

@@ -80,7 +80,7 @@ class Graph:
                 self._upstream[name] |= self._upstream[source] | self._bit[source]
 
     def held_back(self, reached: set[str]) -> set[str]:
-        """Those of the nodes that must wait for another of them."""
+        """Find the nodes among these that must wait for another of them."""
         bits = sum(self._bit[name] for name in reached)
         return {name for name in reached if self._upstream[name] & bits}
 
@@ -100,7 +100,7 @@ class Graph:
         return "\n    ".join(lines)
 
     def _sources(self) -> dict[str, list[str]]:
-        """For each reachable node, those that lead to it by an edge that closes no cycle."""
+        """Map each reachable node to those that lead to it by an edge that closes no cycle."""
         sources: dict[str, list[str]] = {self.start: []}
         path = {self.start: iter(self.nodes[self.start].edges)}
         while path:

@@ -183,7 +183,7 @@ def store_files() -> set[Path]:
 
 @contextlib.contextmanager
 def transaction(connection: sqlite3.Connection, *, durable: bool = False) -> Iterator[None]:
-    """Any commit outlives a killed process. A durable one outlives a power cut too."""
+    """Commit the block. That outlives a killed process, and if `durable` a power cut too."""
     if durable:
         connection.execute("PRAGMA synchronous = FULL")
     try:
@@ -215,7 +215,7 @@ _forking: list[Database] = []
 
 
 def _before_fork() -> None:
-    """A connection that crosses a fork can corrupt the file. Both sides open their own after it."""
+    """Close each connection, since one that crosses a fork can corrupt the file."""
     for database in list(_databases):
         database._lock.acquire()
         _forking.append(database)

@@ -62,7 +62,7 @@ def mark_in_use(file: Path) -> None:
 
 
 def close_and_unmark(file: Path, close: Callable[[], None]) -> None:
-    """The marks go first, or they would keep our own last connection from tidying up."""
+    """Remove the marks and then close, or they would keep our last connection from tidying up."""
     with _lock:
         _users[file] -= 1
         handles = [] if _users[file] else _handles.pop(file, [])
@@ -123,7 +123,7 @@ def _leave(file: Path, handle: int, pid: int) -> None:
 
 
 def _disown() -> None:
-    """A forked child shares its parent's lock, and would keep it after the parent's death."""
+    """Drop the parent's locks in a forked child, which would keep them past the parent's death."""
     for presence in list(_present):
         presence.close()
 

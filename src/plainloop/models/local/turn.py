@@ -99,7 +99,7 @@ class Turn(ABC):
         return Reply(calls=sound) if sound and await self.fits(draft) else None
 
     async def _call_prerequisite(self, call: Call) -> Reply | None:
-        """In place of a call that had to guess, call a tool that its description names."""
+        """Replace a call that had to guess with one of a tool that its description names."""
         tools = self.request.tools
         advice = " ".join(tool.description for tool in tools if tool.name == call.name)
         words = {word.rstrip(".") for word in re.findall(r"[\w.-]+", advice)} - {call.name}
