@@ -22,12 +22,16 @@ START_SECONDS = 10  # a worker may start during a restart of the server
 BATCH = 20
 UPKEEP_SECONDS = 1
 # Behind a pooler no notification arrives. So a worker asks, and more often if it has had work.
-BUSY_POLL_SECONDS = 0.02  # for all such workers together
+BUSY_POLL_SECONDS = 0.03  # for all such workers together
 IDLE_POLL_SECONDS = 0.25
 BUSY_FOR_SECONDS = 60
 
 log = logging.getLogger("plainloop.worker")
 
+_ANY_UNHELD = """
+    SELECT FROM plainloop_runs
+    WHERE outcome = 'running' AND turn >= 0 AND submitted AND holder IS NULL LIMIT 1
+"""
 _BUSY_WORKERS = f"""
     SELECT count(*) FROM plainloop_leases
     WHERE is_worker AND expires > now() - interval '{BUSY_FOR_SECONDS} seconds'
@@ -63,7 +67,6 @@ class QueueFeeder:
         # These belong to the pools' loop.
         self._jobs: dict[int, queue.Job] = {}  # in progress
         self._finished: list[queue.Job] = []
-        self._listener: Any = None
 
     async def prepare(self) -> None:
         """Check the database, and from then on wait out any outage."""
@@ -116,12 +119,10 @@ class QueueFeeder:
                 self._last_job = time.monotonic()
             if len(jobs) < room:
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(self._poll_seconds()):
+                    async with asyncio.timeout(UPKEEP_SECONDS):  # an abandoned job wakes nobody
                         await self._look_now.wait()
 
     def _poll_seconds(self) -> float:
-        if self._listener and not self._listener.is_closed():
-            return UPKEEP_SECONDS  # an abandoned job sends no notification
         if not self._is_busy():
             return IDLE_POLL_SECONDS
         return min(BUSY_POLL_SECONDS * max(self._busy_workers, 1), IDLE_POLL_SECONDS)
@@ -150,12 +151,12 @@ class QueueFeeder:
                 await self._server.run(lambda db: queue.add(db, [new]))
 
     async def _keep_up(self, wake: Callable[[], object]) -> None:
+        watching = asyncio.create_task(self._watch(wake))
         next_repair = next_clearing = 0.0
         while self._worker.running or not self._has_left:
             began = time.monotonic()
             with contextlib.suppress(StoreError):  # taking jobs reports it
                 await self._server.run(self._report_jobs)
-                await self._listen(wake)
                 if self._is_busy() and not self._server.is_direct:
                     [(self._busy_workers,)] = await self._server.fetch(_BUSY_WORKERS)
                 if began >= next_repair and not self._has_left:
@@ -166,8 +167,7 @@ class QueueFeeder:
                     await self._server.run(self._consumer.clear_log)
                     next_clearing = began + 60
             await asyncio.sleep(UPKEEP_SECONDS)
-        if self._listener:
-            self._listener.terminate()
+        watching.cancel()
         with contextlib.suppress(StoreError):
             await self._server.run(self._report_jobs)
 
@@ -183,14 +183,29 @@ class QueueFeeder:
         if self._jobs:
             await self._consumer.keep(db, list(self._jobs.values()))
 
-    async def _listen(self, wake: Callable[[], object]) -> None:
-        """Listen for new jobs, where the connection is a session of our own."""
-        if not self._server.is_direct or (self._listener and not self._listener.is_closed()):
-            return
-        with contextlib.suppress(*CONNECTION_ERRORS):
-            db = await self._server.connect()
-            await db.add_listener(queue.CHANNEL, lambda *_: wake())
-            self._listener = db
+    async def _watch(self, wake: Callable[[], object]) -> None:
+        """Wake the worker when there may be a new job, from a connection kept for that."""
+        while True:
+            with contextlib.suppress(*CONNECTION_ERRORS):
+                db = await self._server.connect()
+                try:
+                    await (self._listen if self._server.is_direct else self._poll)(db, wake)
+                finally:
+                    db.terminate()
+            await asyncio.sleep(UPKEEP_SECONDS)
+
+    async def _listen(self, db: Any, wake: Callable[[], object]) -> None:
+        await db.add_listener(queue.CHANNEL, lambda *_: wake())
+        wake()  # for what came before
+        while not db.is_closed():
+            await asyncio.sleep(UPKEEP_SECONDS)
+
+    async def _poll(self, db: Any, wake: Callable[[], object]) -> None:
+        """Ask a question that costs far less than an attempt to take a job."""
+        while True:
+            if await db.execute(_ANY_UNHELD) != "SELECT 0":
+                wake()
+            await asyncio.sleep(self._poll_seconds())
 
     async def _repair(self, db: Any) -> None:
         """Add a job for each run that needs a worker. The queue skips those that it has."""
