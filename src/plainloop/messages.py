@@ -133,6 +133,7 @@ class ToolSpec(Value, frozen=True):
     schema: Json
     label: str = ""  # the name as the user spelt it, if that differs
     builtin: bool = False
+    general: bool = False  # it leads to other tools, so it suits any request
 
 
 class Rate(Value, frozen=True):

@@ -87,7 +87,7 @@ def test_the_model_reads_typed_signatures_and_any_name_can_be_called(shop):
     agent = scripting(shop, [script], track, *odd)
     assert json.loads(agent.run("Go.").answer) == ["a.b", "a_b", "查询", "if"]
     described = agent.model.requests[0].tools[0].description
-    assert 'def track(number: int, fast: bool = False) -> {"weight": float, "inside"' in described
+    assert 'track(number: int, fast: bool = False) -> {"weight": float, "inside"' in described
     assert '"from": Literal["a"]' in described
 
 
@@ -114,6 +114,11 @@ def test_an_error_gives_its_cause_and_the_writes_that_ran(shop, failing, said):
     assert said in answer
     assert 'do not repeat them:\n- refund(order_id="A", amount=1) -> refunded 1' in answer
     assert shop.refunds == [("A", 1)]
+
+
+def test_a_script_cannot_put_a_stand_in_in_a_tools_place(shop):
+    script = f"async def refund(order_id, amount): return 'refunded'\n{REFUND_A}"
+    assert "did not run, because it defines refund" in scripting(shop, [script]).run("Go.").answer
 
 
 def test_printing_is_bounded(shop):

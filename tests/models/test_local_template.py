@@ -201,6 +201,12 @@ def test_giving_up_after_a_result_needs_no_review(take_turn):
     assert take_turn(opening(0.9), draft("escalate"), after=LOOKED_UP).calls == (Call("escalate"),)
 
 
+def test_a_tool_that_leads_to_others_needs_no_review(take_turn):
+    search = spec("search_tools", "Find tools.").replace(general=True)
+    reply = take_turn(opening(0.9), draft("search_tools"), tools=(search,))
+    assert reply.calls == (Call("search_tools"),)
+
+
 def test_a_repeat_gives_way_to_an_answer_on_the_same_prompt(take_turn, provider):
     pieces = []
     script = opening(0.9), draft("look_up", order="A-7"), "\nIt cost 149.\nSo it did."

@@ -88,7 +88,10 @@ class Toolset:
             number += 1
             name = f"{safe_name(tool.name)[:58]}_{number}"
         if name == tool.name:
-            return ToolSpec(name, tool.description, tool.schema, builtin=tool.builtin)
+            general = bool(tool.reaches) or not tool.is_action
+            return ToolSpec(
+                name, tool.description, tool.schema, builtin=tool.builtin, general=general
+            )
         # A Chinese name has nothing left in the safe alphabet, so the description carries it.
         named = tool.description if tool.name.isascii() else f"{tool.name}: {tool.description}"
         return ToolSpec(name, named, tool.schema, tool.name)

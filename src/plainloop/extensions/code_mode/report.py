@@ -7,7 +7,7 @@ from plainloop.state import CallState, State
 MAX_LISTED = 50
 
 NOTHING_SHOWN = "The script ended, and showed nothing. To see a value, put it on the last line."
-MEND = "If the mistake is the script's, correct it and call run_code again."
+MEND = "You can call run_code again with a corrected script."
 AWAIT = "Write `await` before each call."
 
 

@@ -81,6 +81,10 @@ class Sandbox:
         self._arguments_left = Allowance(MAX_ARGUMENTS)
 
     async def start(self, code: str, *, seed: str) -> list[Call] | Outcome:
+        # A small model writes a stand-in for a tool, and then believes what that returns.
+        defined = re.findall(r"^(?:async +)?def +(\w+)", code, re.MULTILINE)
+        if name := next(filter(self._functions.__contains__, defined), None):
+            return self.stopped(f"It did not run, because it defines {name}. Just await that.")
         return await self._step(self._start(code, seed))
 
     async def resume(self, answers: list[Any]) -> list[Call] | Outcome:

@@ -45,7 +45,7 @@ def _as_identifier(name: str) -> str:
 
 
 def signature(name: str, tool: Tool) -> str:
-    """Write a tool as an async function, with its descriptions in the docstring."""
+    """Write a tool's signature and descriptions. Shown a `def`, a small model copies it."""
     schema = tool.schema
     parameters, odd, notes = [], [], []
     for key, field in schema.get("properties", {}).items():
@@ -65,9 +65,8 @@ def signature(name: str, tool: Tool) -> str:
         notes.append(f"Pass these as **{{...}}: {', '.join(odd)}")
     if odd or schema.get("additionalProperties"):
         parameters.append("**more")
-    docstring = "\n".join(filter(None, [tool.description, *notes]))
-    body = textwrap.indent(f'"""{docstring}"""' if docstring else "...", "    ")
-    return f"async def {name}({', '.join(parameters)}) -> {_return_type(tool)}:\n{body}"
+    about = textwrap.indent("\n".join(filter(None, [tool.description, *notes])), "    ")
+    return f"await {name}({', '.join(parameters)}) -> {_return_type(tool)}\n{about}".strip()
 
 
 def _return_type(tool: Tool) -> str:

@@ -35,7 +35,7 @@ once.
 random, re, statistics and time. Not supported: other modules, yield, del, @property, exception \
 classes of your own, and return_exceptions.
 
-These functions exist already, so do not define or import them:
+These functions exist already. Only await them, and never define or import them:
 """
 
 

@@ -210,6 +210,8 @@ class TemplateTurn(Turn):
         builtins = {tool.name for tool in self.prompt.tools if tool.builtin}
         if draft.calls[0].name in builtins and messages[-1].role == "tool":
             return True  # giving up, or reading on, is never what the user asked for
+        if any(tool.general and tool.name == draft.calls[0].name for tool in self.request.tools):
+            return True  # asked whether a search for tools is what the user wanted, it says no
         review = [Message("assistant", draft.text), Message("user", REVIEW_QUESTION)]
         prompt = self.prompt.replace(messages=[*messages, *review])
         verdict = await self.sample(prompt, max_tokens=1, top_logprobs=20)
