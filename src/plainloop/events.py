@@ -262,6 +262,10 @@ class Asked(Event, frozen=True):
     repeats: tuple[str, ...] | None = None  # the earlier writes that it allows for
     held_by_doubt: bool = False  # it lapses once the doubts among those are settled
 
+    # Of a question whose answer goes back to the tool: what that needs to go on.
+    continuation: str = ""
+    untrusted: bool = False  # outsiders have worded the question
+
     # Of an event or a timer.
     key: str = ""
     due: float | None = None

@@ -21,9 +21,9 @@ from plainloop.guards import apply_guards
 from plainloop.progress import ProgressReporter
 from plainloop.protocols import Mail
 from plainloop.run import Run, ValidatedCall
-from plainloop.state import UNKNOWN, CallState
+from plainloop.state import UNKNOWN, CallState, settled_result
 from plainloop.tools import failures, signature
-from plainloop.tools.context import Context, Question, Wait
+from plainloop.tools.context import Answer, Context, Question, Wait
 from plainloop.tools.render import render
 from plainloop.tools.tool import TimedOut, Tool
 
@@ -141,7 +141,11 @@ async def _attempt(run: Run, call: ValidatedCall) -> tuple[Any, BaseException | 
         key = items.idempotency_key(run.state, call.state)
         served = run.top.state.started.served
         return msgspec.structs.replace(
-            run.context, idempotency_key=key, served=served, on_progress=reporter
+            run.context,
+            idempotency_key=key,
+            served=served,
+            on_progress=reporter,
+            answer=_answer(call.state),
         )
 
     task = asyncio.current_task()
@@ -159,6 +163,13 @@ async def _attempt(run: Run, call: ValidatedCall) -> tuple[Any, BaseException | 
     finally:
         if reporter:
             reporter.flush()
+
+
+def _answer(call: CallState) -> Answer | None:
+    if not call.answered:
+        return None
+    asked, decided = call.answered
+    return Answer(settled_result(call.call, decided).value, asked.continuation)
 
 
 def _is_retried(error: BaseException, tool: Tool) -> bool:
@@ -191,7 +202,14 @@ async def _record_outcome(
 
 async def _wait(run: Run, call: ValidatedCall, wait: Wait | Question) -> None:
     if isinstance(wait, Question):
-        run.ask(call.state, "question", encodable(wait.text), approver="user")
+        run.ask(
+            call.state,
+            "question",
+            encodable(wait.text),
+            approver="user",
+            continuation=wait.continuation,
+            untrusted=call.tool.untrusted and bool(wait.continuation),
+        )
         return
     top, waiter = run.top.state, run.config.prefix + call.call.id
     key = delivery_key(top.started.agent, wait.key or f"\0{top.id} {waiter}")

@@ -82,7 +82,7 @@ async def next_calls(run: Run) -> list[ValidatedCall]:
 async def _judge(
     run: Run, call: CallState, tool: Tool | None
 ) -> ValidatedCall | _NeedsApproval | CallFinished:
-    if call.decided and call.decided.verdict not in ("approved", "lapsed"):
+    if call.is_closed_by_decision:
         return closing_result(call, "", untrusted=bool(tool and tool.untrusted))
     try:
         validated = _validate(run, call, tool)
@@ -227,7 +227,7 @@ def is_safe_to_repeat(call: CallState, tool: Tool | None) -> bool:
 def closing_result(call: CallState, why: str, *, untrusted: bool = False) -> CallFinished:
     """Make the result of a call that is not going to run, or not again."""
     call_id, name, decided = call.call.id, call.call.name, call.decided
-    if decided and decided.verdict == "settled":
+    if decided and decided.verdict == "settled" and call.is_closed_by_decision:
         if call.asked and call.asked.approver == "user":
             # An answer is the user's own words. What their client reports can be anyone's.
             untrusted = call.asked.kind != "question"
@@ -242,6 +242,9 @@ def closing_result(call: CallState, why: str, *, untrusted: bool = False) -> Cal
         listed = "; ".join(one_line(format_call(c.name, c.arguments), 200) for c in changed[-20:])
         text = f"It was interrupted. {why}\nIt had made these writes: {listed or 'none'}."
         return CallFinished(call_id, name, text, "failed", untrusted=child.conversation.untrusted)
+    if call.write == "failed" and call.asked and call.asked.continuation:
+        text = f"It stopped at its question, and may have done a part of its work. {why}"
+        return CallFinished(call_id, name, text, "failed")
     if call.write in ("running", "doubt", "failed"):
         text = f"{UNKNOWN} It was interrupted and not run again. {why}"
         return CallFinished(call_id, name, text, "unknown", maybe_applied=True)

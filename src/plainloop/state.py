@@ -13,6 +13,7 @@ charges its reservation. A write keeps the status "running", and so is a doubt:
     CallStarted                      running
     CallFinished, or a wait          returned; or declined, failed or doubt, as the tool ended
     CallRetrying                     declined, unless an attempt may have taken effect
+    Asked, with a continuation       failed, since it stops halfway unless it is answered
     Asked about a doubt              doubt
     Decided about a doubt            returned if settled; declined if approved; failed if denied
 """
@@ -84,6 +85,7 @@ class CallState(msgspec.Struct, eq=False):
     agreed: tuple[Approver, ...] = ()  # who has approved its present arguments
     allowed_repeats: tuple[str, ...] | None = ()  # as in the item that staff last approved
     corrected: bool = False  # a person has changed its arguments
+    answered: tuple[events.Asked, events.Decided] | None = None  # the question that it goes on from
 
     started: events.CallStarted | None = None
     write: WriteStatus | None = None  # see the table above
@@ -99,6 +101,18 @@ class CallState(msgspec.Struct, eq=False):
         if self.decided or not self.asked:
             return None
         return self.asked if not self.finished or self.asked.kind == "in_doubt" else None
+
+    @property
+    def is_closed_by_decision(self) -> bool:
+        """Tell whether a decision has given it its result, so that it does not run any more."""
+        if not self.decided or self.decided.verdict in ("approved", "lapsed"):
+            return False
+        return not (self.answered and self.answered[0] is self.asked)
+
+    @property
+    def result_is_an_answer(self) -> bool:
+        """Tell whether it has asked a question whose answer, in the user's words, is its result."""
+        return bool(self.asked and self.asked.kind == "question" and not self.asked.continuation)
 
     @property
     def is_scripted(self) -> bool:
@@ -455,7 +469,10 @@ class State:
             call.agreed = ()  # they agreed to another tool
         call.asked = event
         call.decided = None
-        if call.write and event.kind != "approval":
+        self.conversation.untrusted |= event.untrusted
+        if call.write and event.continuation:
+            _set_write(call, "failed", event)
+        elif call.write and event.kind != "approval":
             _set_write(call, "doubt" if event.kind == "in_doubt" else "returned", event)
 
     def _decided(self, event: events.Decided) -> None:
@@ -465,8 +482,12 @@ class State:
         call.decided = event
         if event.verdict == "approved":
             self._approved(call, asked, event)
+        if asked.continuation and event.verdict == "settled":
+            call.answered = asked, event
+            call.overtaken = False
         if asked.kind != "in_doubt":
             return
+        call.answered = None  # if it is run again, that is from its start
         _set_write(call, _STATUS_AFTER_DOUBT[event.verdict], event)
         if call.finished and event.verdict == "approved":
             call.finished = None

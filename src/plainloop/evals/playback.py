@@ -137,7 +137,7 @@ class Playback(Rehearsal):
             self.differ(state, f"the call differs\n-{spell(then)}\n+{spell(call.state)}")
         tape.started.discard(call.call.id)
         if isinstance(outcome, Asked):  # it waited or timed out, and a later segment goes on
-            return Question(outcome.why)
+            return Question(outcome.why, outcome.continuation)
         return await _with_todays_digest(outcome, call.tool, is_guarded=bool(run.config.guards))
 
     async def observe(

@@ -108,7 +108,7 @@ def listing_of(state: State, call: CallState) -> Json | None:
     """List a call with the ending that it had. The model is held to what it said itself."""
     asked, decided, finished = call.asked, call.decided, call.finished
     listed: Json = {"name": call.call.name, "arguments": as_chosen(state, call).arguments}
-    if asked and asked.kind == "question":  # its wording is no part of what it did
+    if call.result_is_an_answer:  # its wording is no part of what it did
         return {"name": call.call.name}
     if finished and finished.status == "runtime":
         is_choice = call.call.name == WITHDRAW.name or call.call.name.startswith("transfer_to_")
@@ -133,7 +133,7 @@ def answers_in(team: Team, events: list[Event]) -> list[str]:
     for event in events:
         if isinstance(event, Decided) and event.verdict == "settled":
             call = team.states[event.run_id].items[event.id]
-            if call.finished and call.asked and call.asked.kind == "question":
+            if call.finished and call.result_is_an_answer:
                 answers.append(str(call.finished.value).strip() or "(empty)")
     return answers
 

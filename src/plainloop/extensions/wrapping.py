@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from plainloop.errors import SetupError
 from plainloop.runs.config import Tools, as_tool
+from plainloop.tools.context import NO_RUN, Context
+from plainloop.tools.sources import Offer, offer_of
 from plainloop.tools.tool import Tool, ToolSource
 
 
@@ -28,22 +30,27 @@ class Wrapper(abc.ABC):
         """Make the tools that stand for these. It is called again only if they change."""
 
     async def list_tools(self) -> Sequence[Tool]:
+        offer = await self.offer(NO_RUN)
+        self.instructions = dict(offer.instructions)
+        return offer.tools
+
+    async def offer(self, context: Context) -> Offer:
         built = self._built
         if built and not self._sources:
-            return built[1]
+            return Offer(built[1], {})
         inner: list[Tool] = []
         instructions: dict[str, str] = {}
         for each in self.given:
             if isinstance(each, Tool):
                 inner.append(each)
             else:
-                inner += await each.list_tools()
-                instructions |= getattr(each, "instructions", {})
-        self.instructions = instructions
+                offer = await offer_of(each, context)
+                inner += offer.tools
+                instructions |= offer.instructions
         if not built or built[0] != inner:
             listed = [each for each in inner if isinstance(each, AlwaysListed)]
             built = self._built = inner, [*self.wrap(inner), *listed]
-        return built[1]
+        return Offer(built[1], instructions)
 
     async def aclose(self) -> None:
         for each in self.given:

@@ -9,15 +9,17 @@ import atexit
 import concurrent.futures
 import contextlib
 import logging
+import math
 import os
 import tempfile
-from collections.abc import AsyncIterable, AsyncIterator, Coroutine
+from collections.abc import AsyncIterable, AsyncIterator, Coroutine, Iterator
 from typing import IO, Any, TypeVar
 
 import anyio
 import httpx2
 from anyio.abc import ObjectSendStream
 from mcp import Client, MCPError, types
+from mcp.client.oauth import AuthorizationRequiredError, Challenge, OAuthError
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp_types.methods import validate_server_result
@@ -25,10 +27,13 @@ from yarl import URL
 
 from plainloop._util.aio import loop_named
 from plainloop._util.http import proxy_for
-from plainloop._util.redaction import describe, redact
+from plainloop._util.redaction import conceal, describe, redact
 from plainloop._util.text import one_line
 from plainloop.errors import SetupError
+from plainloop.mcp.accounts import Account, Auth, SignInError
 from plainloop.mcp.config import Entry
+from plainloop.mcp.live import LiveCalls
+from plainloop.mcp.oauth import oauth_for
 from plainloop.mcp.process import MAX_MESSAGE_BYTES, stdio
 
 T = TypeVar("T")
@@ -49,15 +54,20 @@ class HttpRefusal(httpx2.RequestError):
 
 
 class Connection:
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: Entry, auth: Auth, account: Account) -> None:
         self._entry, self._pid, self._loop = entry, os.getpid(), asyncio.get_running_loop()
         self._client: Client | None = None
+        self._auth, self._account = auth, account
         self._failure = self._http_status = ""
+        self._failure_kind = SetupError
         self._users, self._retired = 0, False
         self.tools_changed = True  # since they were last listed on this connection
+        self.resources_changed = True
+        self.calls = LiveCalls()
         self._ready_or_failed = asyncio.Event()
         # The SDK finishes stopping a process under this kind of cancellation, but not asyncio's.
         self._scope = anyio.CancelScope(deadline=self._loop.time() + entry.connect_timeout)
+        self._time_limits = {self._scope}
         stderr = tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace")  # noqa: SIM115
         self._task = asyncio.create_task(self._run(stderr))
         _open.add(self)
@@ -73,11 +83,34 @@ class Connection:
         try:
             await self._ready_or_failed.wait()
             if not self._client:
-                raise SetupError(self._failure)
+                raise self._failure_kind(self._failure)
             yield self._client
         finally:
             self._users -= 1
             self._end_if_idle()
+
+    @contextlib.contextmanager
+    def time_limit(self, seconds: float) -> Iterator[None]:
+        """Raise TimeoutError after this long, not counting the time that a sign-in takes."""
+        with anyio.fail_after(seconds) as scope:
+            self._time_limits.add(scope)
+            try:
+                yield
+            finally:
+                self._time_limits.discard(scope)
+
+    def sign_in_error(self, error: BaseException) -> SignInError | None:
+        """Say how to sign in, if that is what an error is about."""
+        if not isinstance(cause := _first_error(error), OAuthError):
+            return None
+        problem = f"Sign in to the MCP server {self._entry.name} ({explain(cause)})."
+        has_no_browser = self._auth == "oauth" and not self._account.may_open_browser
+        if has_no_browser and isinstance(cause, AuthorizationRequiredError):
+            problem += (
+                " A served run opens no browser: sign in by a run of your own as that user, "
+                "or give auth= a function that returns their token."
+            )
+        return SignInError(problem)
 
     def retire(self) -> None:
         """Take no more calls, and end after those that are running. Any thread may call this."""
@@ -87,9 +120,21 @@ class Connection:
     async def aclose(self, *, at_once: bool = False) -> None:
         if self._pid == os.getpid():
             self.retire()
+            self.calls.close()
             if at_once:
                 self._scope.cancel()
             await asyncio.wait([self._task])
+
+    @contextlib.contextmanager
+    def _clock_stopped(self) -> Iterator[None]:
+        left = {scope: scope.deadline - self._loop.time() for scope in self._time_limits}
+        for scope in left:
+            scope.deadline = math.inf
+        try:
+            yield
+        finally:
+            for scope, seconds in left.items():
+                scope.deadline = self._loop.time() + seconds
 
     def _end_if_idle(self) -> None:
         if self._retired and not self._users:
@@ -98,12 +143,14 @@ class Connection:
     async def _run(self, stderr: IO[str]) -> None:
         """Hold the connection to its end, then record why it ended."""
         cause = f"no answer within connect_timeout={self._entry.connect_timeout:g}"
+        not_signed_in = None
         with stderr:
             try:
                 with self._scope:
                     await self._negotiate(stderr)
             except Exception as error:
                 cause = self._http_status or explain(error)
+                not_signed_in = self.sign_in_error(error)
             stderr.seek(max(os.fstat(stderr.fileno()).st_size - 10_000, 0))
             last_words = one_line(redact(stderr.read()).strip()[-300:], 300)
         cause += f"; it last wrote: {last_words}" if last_words else ""
@@ -112,6 +159,8 @@ class Connection:
             f"Check the {what} of the MCP server {self._entry.name}, "
             f"which cannot be {done} ({cause})."
         )
+        if not_signed_in:
+            self._failure, self._failure_kind = str(not_signed_in), SignInError
         self._client, self._retired = None, True
         self._ready_or_failed.set()
         _open.discard(self)
@@ -137,13 +186,17 @@ class Connection:
                 contextlib.nullcontext((to_client, outgoing)),
                 mode=mode,
                 cache=None,
+                elicitation_callback=self.calls.on_elicitation,
+                elicitation_capabilities=types.ElicitationCapability(
+                    form=types.FormElicitationCapability()
+                ),
                 # A result that strays from its schema must not make a finished write look failed.
                 validate_tool_results=False,
             )
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._relay, incoming, checked)
                 async with client as self._client:
-                    self._scope.deadline = float("inf")
+                    self._scope.deadline = math.inf
                     self._ready_or_failed.set()
                     await anyio.sleep_forever()
 
@@ -159,6 +212,8 @@ class Connection:
 
     def _inspect(self, message: object) -> None:
         if isinstance(message, types.JSONRPCNotification):
+            if message.method == "notifications/resources/list_changed":
+                self.resources_changed = self.tools_changed = True  # they may bring a tool
             self.tools_changed |= message.method == "notifications/tools/list_changed"
         elif self._client and isinstance(message, types.JSONRPCResponse):
             _drop_malformed_tools(message.result, self._client.protocol_version)
@@ -190,9 +245,20 @@ class Connection:
 
     def _http_client(self, *_: Any, **__: Any) -> httpx2.AsyncClient:
         entry = self._entry
+        headers = httpx2.Headers({name: value.strip() for name, value in entry.headers.items()})
+        if self._account.token:
+            headers["Authorization"] = f"Bearer {self._account.token}"
+        auth = self._auth if isinstance(self._auth, httpx2.Auth) else None
+        if self._auth == "oauth":
+            auth = oauth_for(entry.url, self._account, self._clock_stopped)
+
+        async def conceal_token(request: httpx2.Request) -> None:
+            conceal(request.headers.get("Authorization", "").rpartition(" ")[2], owner=self)
 
         async def note(response: httpx2.Response) -> None:  # the SDK's errors leave the status out
             self._http_status = f"HTTP {response.status_code}" if response.is_error else ""
+            if auth and Challenge.from_response(response, entry.url):
+                return  # the SDK gets a new token, and tries again
             is_call = self._client and entry.type == "http" and response.request.method == "POST"
             # The SDK reads a 400 or a 404 itself, and a 408 may come after the effect.
             if is_call and response.is_client_error and response.status_code not in (400, 404, 408):
@@ -200,10 +266,11 @@ class Connection:
 
         proxy = proxy_for(URL(self._entry.url))
         return httpx2.AsyncClient(
-            headers={name: value.strip() for name, value in self._entry.headers.items()},
+            headers=headers,
+            auth=auth,
             timeout=None,  # each call has its tool's timeout
             transport=httpx2.AsyncHTTPTransport(proxy=str(proxy) if proxy else None),
-            event_hooks={"response": [note]},
+            event_hooks={"request": [conceal_token] if auth else [], "response": [note]},
         )
 
 

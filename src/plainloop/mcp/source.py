@@ -15,13 +15,17 @@ from plainloop._util.aio import in_thread
 from plainloop._util.redaction import redact
 from plainloop._util.text import head, printable
 from plainloop.errors import SetupError, missing_extra
+from plainloop.mcp.accounts import Auth, check_auth
 from plainloop.mcp.config import Source, read_entries
+from plainloop.tools.context import NO_RUN, Context
+from plainloop.tools.sources import Offer
 from plainloop.tools.tool import Marks, Tool
 
 if TYPE_CHECKING:
     from mcp import types
 
-    from plainloop.mcp.server import Listing, Server
+    from plainloop.mcp.server import Server
+    from plainloop.mcp.session import Listing
 
 MAX_INSTRUCTION_TOKENS = 2000  # from each server
 
@@ -37,6 +41,8 @@ class MCP:
         only: The names of the tools to offer. `*` is a wildcard.
         prefix: Put before each name, to keep apart the tools of two MCP objects.
         trust_hints: Believe what the server says of its tools, such as that one only reads.
+        auth: For a URL: "oauth" to sign in with a browser, or a function from the `Context` to a
+            token. Either way each user has a connection of their own.
         headers: Sent to a URL.
         env: Given to a command, which inherits little but PATH and HOME.
         connect_timeout: Seconds in which a server must start and list its tools.
@@ -50,18 +56,21 @@ class MCP:
         only: Iterable[str] | str | None = None,
         prefix: str = "",
         trust_hints: bool = False,
+        auth: Auth = None,
         headers: Mapping[str, str] | None = None,
         env: Mapping[str, str] | None = None,
         connect_timeout: float = 30,
         **marks: Unpack[Marks],
     ) -> None:
+        check_auth(auth)
+        self._auth = auth
         self._only = None if only is None else [only] if isinstance(only, str) else list(only)
         self._prefix, self._trust_hints = prefix, trust_hints
         self._read = functools.partial(read_entries, server, headers, env, connect_timeout)
         self._marks: list[tuple[tuple[str, ...], Marks]] = [((), marks)]
         self._servers: list[Server] = []  # shared with marked copies
         self._names_seen: set[str] = set()
-        self._built: tuple[list[Listing], list[Tool]] | None = None
+        self._built: tuple[dict[Server, Listing], Offer] | None = None
         # For the system prompt, by source. It is filled when the tools are listed.
         self.instructions: dict[str, str] = {}
 
@@ -72,12 +81,19 @@ class MCP:
         return marked
 
     async def list_tools(self) -> list[Tool]:
+        """List the tools that a run with no user has."""
+        return list((await self.offer(NO_RUN)).tools)
+
+    async def offer(self, context: Context) -> Offer:
+        """List the tools and instructions for one run, as its user's accounts see them."""
         servers = self._servers or await in_thread(self._load)  # the SDK is slow to import
-        listings = await asyncio.gather(*(server.list_tools() for server in servers))
-        if not self._built or self._built[0] != listings:
-            tools, self.instructions = self._build(dict(zip(servers, listings, strict=True)))
-            self._built = listings, tools
-        return self._built[1]
+        found = await asyncio.gather(*(server.list_tools(context) for server in servers))
+        listings = {server: each for server, each in zip(servers, found, strict=True) if each}
+        built = self._built
+        if not built or built[0] != listings:
+            built = self._built = listings, self._build(listings)
+        self.instructions = dict(built[1].instructions)
+        return built[1]
 
     async def aclose(self) -> None:
         """Let running calls end, then stop the servers. They start again if they are needed."""
@@ -90,12 +106,17 @@ class MCP:
             raise missing_extra("mcp", "MCP") from error
         with _lock:
             if not self._servers:
-                self._servers += list(map(Server, self._read()))
+                entries = self._read()
+                _check_urls(self._auth, sum(bool(entry.url) for entry in entries))
+                self._servers += [Server(entry, self._auth) for entry in entries]
         return self._servers
 
-    def _build(self, listings: "dict[Server, Listing]") -> tuple[list[Tool], dict[str, str]]:
+    def _build(self, listings: "dict[Server, Listing]") -> Offer:
         """Make the tools to offer, and gather the instructions of their servers."""
         listed = [(server, spec) for server, listing in listings.items() for spec in listing.tools]
+        for server, listing in listings.items():
+            if listing.reader and all(spec.name != listing.reader.name for spec in listing.tools):
+                listed.append((server, listing.reader))
         uses = Counter(spec.name for _, spec in listed)
         tools = []
         instructions = {}
@@ -107,9 +128,15 @@ class MCP:
             known |= aliases
             if self._only is not None and not _matches(aliases, self._only):
                 continue
-            marks = self._marks_for(spec, aliases)
-            call = server.caller(spec.name, read_only=marks.get("read_only", False))
-            tool = Tool(name, spec.description, spec.input_schema, call)
+            if spec is listings[server].reader:
+                marks = self._marks_for(aliases, Marks(read_only=True, untrusted=True))
+                tool = Tool(name, spec.description, spec.input_schema, server.read_resource)
+            else:
+                hints = spec.annotations if self._trust_hints else None
+                marks = self._marks_for(aliases, _marks_from_hints(hints))
+                call = server.caller(spec.name, read_only=marks.get("read_only", False))
+                description = spec.description and redact(spec.description)
+                tool = Tool(name, description, spec.input_schema, call)
             try:
                 tool.schema  # noqa: B018 - reading it checks it
             except SetupError as error:
@@ -118,11 +145,11 @@ class MCP:
             tools.append(tool.marked(**marks))
             if text := listings[server].instructions.strip():
                 instructions[server.entry.name] = text
-        self._check_names(known, choices=uses)
-        return tools, dict(_quote(name, text) for name, text in instructions.items())
+        if len(listings) == len(self._servers):  # or a name may be on one that the user lacks
+            self._check_names(known, choices=uses)
+        return Offer(tools, dict(_quote(name, text) for name, text in instructions.items()))
 
-    def _marks_for(self, spec: "types.Tool", aliases: set[str]) -> Marks:
-        marks = _marks_from_hints(spec.annotations if self._trust_hints else None)
+    def _marks_for(self, aliases: set[str], marks: Marks) -> Marks:
         for names, more in self._marks:
             if not names or _matches(aliases, names):
                 marks |= more
@@ -135,6 +162,15 @@ class MCP:
             if not _matches(self._names_seen, [wanted]):
                 listed = ", ".join(choices)
                 raise SetupError(f"No MCP tool is named {wanted!r}: choose from {listed}.")
+
+
+def _check_urls(auth: Auth, urls: int) -> None:
+    if auth is not None and not urls:
+        raise SetupError("auth= is for an MCP server at a URL. Give a command its key with env=.")
+    if auth not in (None, "oauth") and urls > 1:
+        raise SetupError(
+            "auth= would give one server's token to the others: make an MCP for each URL."
+        )
 
 
 def _quote(server: str, instructions: str) -> tuple[str, str]:

@@ -24,6 +24,7 @@ from plainloop.runs.builtin import ESCALATE, READ_RESULT
 from plainloop.tools.client import ClientTool
 from plainloop.tools.context import Context
 from plainloop.tools.schema import Output
+from plainloop.tools.sources import offer_of
 from plainloop.tools.tool import HasTool, Tool, ToolSource, tool
 from plainloop.tools.toolset import Toolset
 
@@ -94,8 +95,9 @@ class Definition:
             if isinstance(each, Tool):
                 tools.append(each)
             else:
-                tools += await each.list_tools()
-                from_sources |= getattr(each, "instructions", {})
+                offer = await offer_of(each, context)
+                tools += offer.tools
+                from_sources |= offer.instructions
         return self._toolset(await _for_this_run(self.instructions, context), tools, from_sources)
 
     async def aclose(self) -> None:

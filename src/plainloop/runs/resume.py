@@ -255,7 +255,9 @@ async def _config(
 ) -> RunConfig:
     started = state.started
     metadata = copy.deepcopy(started.metadata)
-    context = Context(state.id, started.user, occasion.deps, metadata=metadata)
+    context = Context(
+        state.id, started.user, occasion.deps, metadata=metadata, served=started.served
+    )
     config = await config_for(agent, context, budget, host)
     if started.had_deps and config.context.deps is None:
         raise SetupError(f"Run {state.id} had deps, which are never stored: pass deps= again.")

@@ -176,7 +176,7 @@ def _read_metadata(given: object) -> Json:
 
 def _context(started: Started, deps: Any) -> Context:
     metadata = copy.deepcopy(started.metadata) if started.metadata else {}
-    return Context(started.run_id, started.user, deps, metadata=metadata)
+    return Context(started.run_id, started.user, deps, metadata=metadata, served=started.served)
 
 
 async def _guarded(config: RunConfig, goal: Goal) -> Goal | Stop:

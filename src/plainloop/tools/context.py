@@ -19,6 +19,13 @@ Deps = TypeVar("Deps", default=Any)
 Deps_co = TypeVar("Deps_co", covariant=True, default=Any)
 
 
+class Answer(msgspec.Struct, frozen=True):
+    """What the user said to a `Question` that has a continuation."""
+
+    value: Any
+    continuation: str
+
+
 class Context(msgspec.Struct, Generic[Deps_co], frozen=True):
     """What a tool, a guard or an approval rule may know about the run. The model never sees it."""
 
@@ -29,6 +36,7 @@ class Context(msgspec.Struct, Generic[Deps_co], frozen=True):
     metadata: Json = {}
     served: bool = False  # the run is for a client of a server
     on_progress: Callable[[str, float | None, float | None], None] | None = None
+    answer: Answer | None = None  # in a tool that is called again after its own question
 
     def progress(
         self, text: str = "", done: float | None = None, total: float | None = None
@@ -39,6 +47,9 @@ class Context(msgspec.Struct, Generic[Deps_co], frozen=True):
 
     def __repr__(self) -> str:  # without deps, which hold connections and secrets
         return f"Context(run_id={self.run_id!r}, user={self.user!r})"
+
+
+NO_RUN: Context = Context("")  # for a tool that is listed or called outside any run
 
 
 class Approval:
@@ -88,9 +99,14 @@ class Wait:
 
 
 class Question(msgspec.Struct, frozen=True):
-    """Return this from a tool to pause the run until the user answers."""
+    """Return this from a tool to pause the run until the user answers.
+
+    The answer is the call's result. With a `continuation`, which the journal keeps, the tool is
+    called again instead, and finds both in `Context.answer`.
+    """
 
     text: str
+    continuation: str = ""
 
 
 def check_key(key: object) -> str:

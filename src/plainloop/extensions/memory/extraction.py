@@ -79,7 +79,7 @@ def answers(state: State) -> dict[str, str]:
     """Collect the user's answers to questions, those of sub-agents too, as guards left them."""
     found = {}
     for prefix, asker, call in state.walk():
-        is_question = call.asked and call.asked.kind == "question"
+        is_question = call.result_is_an_answer
         if is_question and call.finished and call.decided and call.decided.verdict == "settled":
             lines = [f"user: {call.finished.value}"]
             if not asker.conversation.untrusted:  # or outsiders may have worded the question
