@@ -17,6 +17,51 @@ from plainloop.messages import Json
 
 Problem = tuple[list[object], str]  # where in the value, and what is wrong there
 
+_HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf", "not")
+_BOUNDS = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}
+
+
+def modernize(schema: Any, *, names_draft: bool) -> Any:
+    """Respell what is no longer valid, but has one meaning and is still written by generators."""
+    if isinstance(schema, list):
+        return [modernize(part, names_draft=names_draft) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    # Go writes an empty list or map as null.
+    new = {k: v for k, v in schema.items() if v is not None or k in ("const", "default")}
+    _lift_required(new)
+    if not names_draft:
+        _respell_old_draft(new)
+    for keyword, inner in new.items():
+        if keyword in _HOLD_SCHEMAS:
+            new[keyword] = modernize(inner, names_draft=names_draft)
+        elif keyword in _HOLD_NAMED_SCHEMAS and isinstance(inner, dict):
+            parts = modernize([*inner.values()], names_draft=names_draft)
+            new[keyword] = dict(zip(inner, parts, strict=True))
+    return new
+
+
+def _lift_required(schema: Json) -> None:
+    """Move each property's `"required": true` into its object's list."""
+    if isinstance(schema.get("required"), bool):
+        del schema["required"]
+    listed, properties = schema.get("required", []), schema.get("properties")
+    if isinstance(listed, list) and isinstance(properties, dict):
+        for name, field in properties.items():
+            if isinstance(field, dict) and field.get("required") is True and name not in listed:
+                listed = schema["required"] = [*listed, name]
+
+
+def _respell_old_draft(schema: Json) -> None:
+    if isinstance(schema.get("items"), list):
+        schema["prefixItems"] = schema.pop("items")
+        if "additionalItems" in schema:
+            schema["items"] = schema.pop("additionalItems")
+    for exclusive, bound in _BOUNDS.items():
+        if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
+            schema[exclusive] = schema.pop(bound)
+
 
 def compile_schema(schema: Json) -> Callable[[Any], Iterator[Problem]]:
     """Make a function that lists a value's problems, or raise ValueError for a bad schema."""

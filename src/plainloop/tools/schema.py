@@ -52,12 +52,13 @@ def _build_validator(annotation: Any, written: str) -> Validator:
 
 def validator_for_schema(what: str, schema: Json) -> Validator:
     """Build a validator from a JSON Schema. `what` names its owner in an error."""
-    from plainloop.tools.json_schema import compile_schema  # late, since few programs need it
+    from plainloop.tools import json_schema  # late, since few programs need it
 
     try:
         schema = msgspec.json.decode(msgspec.json.encode(schema))
-        find_problems = compile_schema(schema)
-    except (TypeError, ValueError) as error:
+        schema = json_schema.modernize(schema, names_draft="$schema" in schema)
+        find_problems = json_schema.compile_schema(schema)
+    except (TypeError, ValueError, RecursionError) as error:
         cause = str(error).splitlines()[0]
         raise SetupError(
             f"Correct the JSON Schema of {what}, which is not valid: {cause}"

@@ -201,6 +201,9 @@ def _complete(schema: Json) -> Json:
     schema = dict(schema)
     if not isinstance(schema.get("required", []), list):
         del schema["required"]
+    for bound in ("exclusiveMinimum", "exclusiveMaximum"):
+        if isinstance(schema.get(bound), bool):  # as in draft 4. Validation still holds to it
+            del schema[bound]
     types = _types(schema)
     if types and schema.keys().isdisjoint((*_UNIONS, "$ref", "type")):
         schema["type"] = types[0] if len(types) == 1 else types
