@@ -136,6 +136,9 @@ REPEATS = {
     "twice without an id": [piece("find", X, index=0)] * 2,
     "again at a new index": [piece("find", X, **A), piece("find", X, index=1, id="a")],
     "a new index for each piece": [piece("find", X[:4], **A), piece(None, X[4:], index=1)],
+    "a new id for each piece": [piece("find", X[:4], **A), piece("find", X[4:], index=0, id="b")],
+    "opens with an empty string": [piece("find", '""', **A), piece(None, X, **A)],
+    "the name comes last": [piece(None, X, index=0), piece("find", "", **A)],
     "the older form": [delta(function_call={"name": "find", "arguments": X})],
 }
 

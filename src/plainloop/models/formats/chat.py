@@ -32,7 +32,7 @@ from plainloop.models.formats.base import (
 from plainloop.protocols import OnText
 
 _NOTED = raw({"role": "assistant", "content": "Noted."})
-_NO_ARGUMENTS = ("{}", "null")
+_NO_ARGUMENTS = ("{}", "null", '""')
 
 
 class ChatWire(Wire):
@@ -204,11 +204,11 @@ class _PartialCall:
 
     def is_followed_by(self, piece: _ToolCall) -> bool:
         """Tell whether a piece starts another call, although its index does not say so."""
-        if not (piece.function and piece.function.name):
+        if not (self.name and piece.function and piece.function.name):
             return False
         is_placeholder = "".join(self._pieces[:2]).strip() in ("", *_NO_ARGUMENTS)
         if piece.id and self.id and str(piece.id) != self.id:
-            return True
+            return not self._is_continued_by(piece.function)
         if not self._pieces or (is_placeholder and piece.function.name == self.name):
             return False
         if not (self._pieces[-1].rstrip().endswith("}") and _is_json(self.arguments())):
@@ -216,6 +216,14 @@ class _PartialCall:
         # A server that repeats the id and name in every chunk may close with an empty one.
         is_closing = piece.function.arguments in (None, "", {}, *_NO_ARGUMENTS)
         return not (is_closing and piece.id and piece.function.name == self.name)
+
+    def _is_continued_by(self, function: _Function) -> bool:
+        """Tell whether a piece with a new id holds more of these arguments, not a call's start."""
+        more = function.arguments
+        if function.name != self.name or not isinstance(more, str):
+            return False
+        opens_call = more.lstrip()[:1] in ("", "{") or more.strip() in _NO_ARGUMENTS
+        return not (opens_call or _is_json(self.arguments()))
 
     def arguments(self) -> str:
         """Join the pieces, leaving out a server's placeholders and repeats."""

@@ -25,6 +25,11 @@ _OPENERS = (
     "<minimax:tool_call>",
     "<seed:tool_call>",
     "<longcat_tool_call>",
+    "<xai:function_call",  # Grok
+    "<|FunctionCallBegin|>",  # Doubao
+    "✿FUNCTION✿",  # Qwen Agent
+    "<|tools_prefix|>",  # Apertus
+    "<｜tool_call",  # Step
     "<TOOLCALL>",  # Nemotron
     "<|python_tag|>",  # Llama
     "<|python_start|>",
@@ -74,6 +79,7 @@ _ARGUMENT = re.compile(
 )
 _END_OF_ARGUMENTS = re.compile(r"\s*</(?:function|(?:｜DSML｜)?invoke|tool_call)>")
 _JSON_NAME = re.compile(r"""["']name["']\s*:\s*["']([^"']{1,128})["']""")
+_NEW_PARAGRAPH = re.compile(r"\n\n\w++(?![({\n.:])")
 _WORD = re.compile(r"[A-Za-z0-9_-]+")
 _CODE = re.compile(r"```(?!tool_)\w*\n(?:[^`]|`(?!``))*+```|(?<!`)`[^`\n]++`")
 
@@ -83,8 +89,26 @@ _BARE = re.compile(rf"\s*+(?:```\w*\s*+)?\[?\s*+(?:{_BARE_JSON}|[\w-]++\((?:\w+=
 _ARGUMENT_KEY = re.compile(r'"(?:arguments|parameters|args|input)"\s*:')
 _MAY_BECOME_BARE = re.compile(r"""`{0,3}(?:(?<=`)\w*\s*)?\[?\s*(?:\{\s*(?:"\w*"?\s*)?)?""")
 
-# Text that this does not match holds no call.
-SUSPECT = re.compile(rf"{_OPENER.pattern}|{END_CALL}|\A{_BARE.pattern}")
+# The head of a call that has no opener, and ends the text. A server may have stripped its markup.
+_UNMARKED = re.compile(
+    r"""^(?:>>>|print\(|call:)?(?:functions\.|default_api[.:])?
+        (?P<a>[\w-]++)(?::\d+)?(?:\s*+\{["\w]|\((?:\w++=|\{))
+    | ^Action:\ *+(?P<b>[\w-]++)\s*+Action\ Input:
+    | ^<(?P<c>[\w-]++)>\s*+<
+    | (?:^Action:\s*+```json\s*+\[\s*+|\{\s*+"tool_uses"\s*+:\s*+\[\s*+)?
+        \{\s*+"(?:name|tool|tool_name|recipient_name|action)"\s*+:\s*+"(?:functions\.)?
+        (?P<d>[\w-]++)"\s*+,\s*+"(?:arguments|parameters|args|input|action_input)"\s*+:""",
+    re.VERBOSE | re.MULTILINE,
+)
+_SUSPECT = re.compile(rf"{_OPENER.pattern}|{END_CALL}|\A{_BARE.pattern}")
+
+
+def may_hold_call(text: str) -> bool:
+    return _ends_like_call(text) or bool(_SUSPECT.search(text))
+
+
+def _ends_like_call(text: str) -> bool:
+    return text.rstrip(" \n`").endswith(("}", "]", ")", ">"))
 
 
 def split_thinking(text: str, tag: str = "think") -> tuple[str, str]:
@@ -131,8 +155,9 @@ def _find_leak(text: str, tools: Sequence[ToolSpec]) -> tuple[int, str] | None:
     prose = _CODE.sub(lambda code: "'" * len(code[0]), text)
     opener = _OPENER.search(prose)
     if not opener:
-        dangling = prose.rstrip().endswith(END_CALL)  # the chat template wrote the opening tag
-        return (0, _tool_named(text, tools) or "unnamed") if dangling else None
+        if prose.rstrip().endswith(END_CALL):  # the chat template wrote the opening tag
+            return 0, _tool_named(text, tools) or "unnamed"
+        return _find_unmarked(text, prose, tools)
     start = opener.start()
     name = _tool_named(text[start:], tools)
     closers = list(_CLOSER.finditer(prose, start))
@@ -141,6 +166,19 @@ def _find_leak(text: str, tools: Sequence[ToolSpec]) -> tuple[int, str] | None:
     starts_line = not prose[:start].rpartition("\n")[2].strip()
     is_open = not closers and any(sign in prose[opener.end() :] for sign in "{(<")
     return (start, name) if name and (starts_line or is_open) else None
+
+
+def _find_unmarked(text: str, prose: str, tools: Sequence[ToolSpec]) -> tuple[int, str] | None:
+    """Find a call to a known tool that has no opener, is not quoted, and has no words after it."""
+    names = {tool.name for tool in tools}
+    heads = _UNMARKED.finditer(text) if _ends_like_call(text) else ()
+    for head in heads:
+        name = next(filter(None, head.groups()))
+        is_quoted = prose[head.start()] != text[head.start()]
+        if name in names and not is_quoted:
+            is_last = not _NEW_PARAGRAPH.search(text, head.end())
+            return (head.start(), name) if is_last else None
+    return None
 
 
 def _json_names(text: str) -> list[str]:
