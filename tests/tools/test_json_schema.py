@@ -31,7 +31,7 @@ def tool_taking(schema, **root):
 def test_a_value_is_checked_exactly(schema, good, bad):
     tool = tool_taking(schema, **{"$defs": {"count": {"type": "integer"}}})
     assert tool.validate({"x": good}) == {"x": good}
-    with pytest.raises(ValueError, match="x: "):
+    with pytest.raises(ValueError, match=r"x(\.1)?: "):
         tool.validate({"x": bad})
 
 
