@@ -231,6 +231,7 @@ class Chosen(Event, frozen=True, kw_only=True):
     answer: str | None = None
     scripted: bool = False  # a model wrote what chose them, so they count as that model's calls
     refusals: dict[str, str] = {}  # as in Replied
+    overtaken: tuple[str, ...] = ()  # the ids of the calls that take no account of a message
 
 
 # Calls pass the gate, and run.

@@ -8,7 +8,7 @@ from plainloop._util.aio import resolved
 from plainloop._util.redaction import redact
 from plainloop._util.text import format_call, one_line
 from plainloop.errors import ToolError
-from plainloop.events import Approver, CallFinished, Cause
+from plainloop.events import Approver, CallFinished, Cause, Received
 from plainloop.execute import finish
 from plainloop.messages import CUT_OFF, LEAKED
 from plainloop.run import Run, ValidatedCall
@@ -194,10 +194,16 @@ async def _required(run: Run, call: ValidatedCall) -> dict[Approver, tuple[Cause
         if run.state.conversation.untrusted:
             required["staff"] = (Cause("untrusted"), *required.get("staff", ()))
         elif call.state.overtaken:  # no model chose it, so none can think again
-            required.setdefault("staff", (Cause("overtaken"),))
+            required.setdefault("staff", (Cause("overtaken"), _latest_message(run)))
         elif run.config.approve_writes:
             required.setdefault("staff", (Cause("every_write"),))
     return required
+
+
+def _latest_message(run: Run) -> Cause:
+    """Quote it for the approver, since an item lists only what is said after it opens."""
+    latest = next(each for each in reversed(run.state.events) if isinstance(each, Received))
+    return Cause("stated", (f'"{one_line(latest.text, 500)}"',))
 
 
 async def _apply_rule(run: Run, call: ValidatedCall) -> dict[Approver, tuple[Cause, ...]]:

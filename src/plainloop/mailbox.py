@@ -10,7 +10,7 @@ import time
 import msgspec
 
 from plainloop.errors import Stop
-from plainloop.events import Asked, CallFinished, Goal, Received
+from plainloop.events import Asked, CallFinished, CaughtUp, Event, Goal, Received
 from plainloop.execute import finish, success
 from plainloop.guards import apply_guards
 from plainloop.messages import Value
@@ -65,14 +65,16 @@ async def _receive(run: Run, mail: Mail) -> None:
 
 
 def _pass_down(parent: Run, child: Run) -> None:
-    """Copy the messages that have reached a run since it started its sub-agent."""
-    since: list[Received] | None = None
+    """Copy the messages and the news that have reached a run since it started its sub-agent."""
+    since: list[Event] | None = None
     for event in parent.state.events:
         if since is None and getattr(event, "child", None) == child.state.id:
             since = []
         elif since is not None and isinstance(event, Received):
             since.append(event)
-    heard = sum(isinstance(event, Received) for event in child.state.events)
+        elif since is not None and isinstance(event, CaughtUp) and event.text:
+            since.append(CaughtUp(event.text, untrusted=event.untrusted))
+    heard = sum(isinstance(event, Received | CaughtUp) for event in child.state.events)
     for event in (since or [])[heard:]:
         child.record(event)
 

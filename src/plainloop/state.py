@@ -352,6 +352,8 @@ class State:
             CallState(call, event.scripted, in_prompt=False, refusal=event.refusals.get(call.id))
             for call in event.calls
         ]
+        for call in calls:
+            call.overtaken = call.call.id in event.overtaken
         self._open(calls)
         if event.answer is not None:
             self.answer = event.answer

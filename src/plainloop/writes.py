@@ -19,7 +19,7 @@ from typing import NamedTuple
 import msgspec
 
 from plainloop._util.text import format_call, one_line, short_hash
-from plainloop.events import CallFinished, Cause, Ended
+from plainloop.events import Asked, CallFinished, Cause, Ended
 from plainloop.protocols import CallRecord, Journal
 from plainloop.run import Run, ValidatedCall
 from plainloop.state import State
@@ -29,6 +29,9 @@ MAX_LISTED = 5
 SECRET = "secret"  # the name under which the store keeps the key of its hashes
 
 ALREADY_DONE = "This call has already succeeded, so it was not run again. Use its result."
+ALREADY_STARTED = (
+    "This call has already been started, so it was not run again. Its result has not come."
+)
 ALREADY_WAITING = "The same call was waiting for approval already, so nobody was asked again."
 MAY_HAVE_HAPPENED = Cause("may_have_happened")
 
@@ -72,12 +75,25 @@ async def _earlier_writes(run: Run, call: ValidatedCall) -> list[CallRecord]:
     )
     earlier = []
     for write in found:
-        is_own = (write.run_id, write.call_id) == (run.state.id, call.call.id)
+        if (write.run_id, write.call_id) == (run.state.id, call.call.id):
+            continue
         # After an answer, the user may ask anew for what has returned.
         was_answered = write.top_run_id != top.id and write.at <= top.started.answered_at
-        if not (is_own or (was_answered and write.status == "returned")):
+        if not (was_answered and write.status == "returned") or await _is_under_way(run, write):
             earlier.append(write)
     return earlier + _unfinished_in_history(run, call)
+
+
+async def _is_under_way(run: Run, write: CallRecord) -> bool:
+    """Tell whether a write still waits, or is a script's or a sub-agent's in a run that does.
+
+    The conversation has not been told its result, so no answer can have covered it.
+    """
+    items = await run.config.journal.pending(run_id=write.top_run_id)
+    waits = [item.id for item in items if item.kind != "in_doubt"]
+    if write.run_id != write.top_run_id:
+        return bool(waits)
+    return any(each == write.call_id or each.startswith(f"{write.call_id}@") for each in waits)
 
 
 def _unfinished_in_history(run: Run, call: ValidatedCall) -> list[CallRecord]:
@@ -149,15 +165,32 @@ async def _repeat_of_a_success(
     run: Run, call: ValidatedCall, write: CallRecord
 ) -> CallFinished | Hold | None:
     if not call.state.by_model:  # a graph's own cycle is meant, and no model is there to be told
-        return None if write.run_id == run.state.id else Hold(write.attempt, MAY_HAVE_HAPPENED)
+        is_meant = write.run_id == run.state.id and (
+            not await _lacks_result(run, write) or _is_resumed_node(run, call, write)
+        )
+        return None if is_meant else Hold(write.attempt, MAY_HAVE_HAPPENED)
     if _was_told(run.above[0].state if call.state.is_scripted else run.state, write):
         return Hold(write.attempt, Cause("insists"))
-    text = ALREADY_DONE
+    text = ALREADY_STARTED if await _lacks_result(run, write) else ALREADY_DONE
     if since := await run.config.journal.writes_since(write.conversation, write.at):
         listed = "; ".join(each.text for each in since[-MAX_LISTED:])
         text += f" These have succeeded since: {listed}. If that makes it necessary, make the call"
         text += " again, and a person will be asked."
     return call.result(text, "already_done", repeats=write.attempt)
+
+
+async def _lacks_result(run: Run, write: CallRecord) -> bool:
+    """Tell whether a write returned a wait that is still open, or that ended with no result."""
+    if write.run_id == run.state.id:
+        result = run.state.calls[write.call_id].finished
+        return not (result and result.ok)
+    lacks = False
+    for event in await run.config.journal.read(write.run_id):
+        if isinstance(event, Asked) and event.call_id == write.call_id:
+            lacks = event.kind in ("event", "timer", "question")
+        elif isinstance(event, CallFinished) and event.call_id == write.call_id and event.ok:
+            lacks = False
+    return lacks
 
 
 def _was_told(state: State, write: CallRecord) -> bool:

@@ -10,13 +10,13 @@ import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar, Unpack, get_args
 
 import msgspec
 
 from plainloop._util.text import short_hash
 from plainloop.errors import SetupError
-from plainloop.events import Event, Goal, Queued, Received, Started
+from plainloop.events import Approver, Event, Goal, ItemKind, Queued, Received, Started
 from plainloop.items import with_related
 from plainloop.journal import codec
 from plainloop.messages import Json, as_json
@@ -56,6 +56,7 @@ CHANGING = (
 BY_RUN = ("calls", "replies", "mail", "labels", "pieces")
 
 _CALL_FIELDS = (*CallRecord.__struct_fields__, "kind", "approver")
+_CHOICES = {"kind": get_args(ItemKind), "approver": get_args(Approver)}
 _CALLS = _quoted(CallRecord.__struct_fields__)
 _REPLIES = _quoted(ReplyRecord.__struct_fields__)
 MAIL = ", ".join(f'mail."{name}"' for name in Mail.__struct_fields__)
@@ -444,6 +445,10 @@ def _filter_values(name: str, given: Any) -> list[Any]:
         if not isinstance(given, dict):
             raise SetupError('The filter metadata takes a dict, such as {"ticket": "T-7"}.')
         return _labels(msgspec.json.decode(as_json(given, "metadata", 100_000)))
+    # A misspelt choice would look like an empty inbox.
+    if name in _CHOICES and given not in _CHOICES[name]:
+        choices = ", ".join(_CHOICES[name])
+        raise SetupError(f"The filter {name} takes one of {choices}, not {given!r}.")
     if name == "older_than":
         return [_cutoff(given)]
     if name == "after":

@@ -79,6 +79,9 @@ class Definition:
         self.fixed_toolset = None if varies else toolset
         if self.guard is not None:
             as_guards(self.guard)
+        for name, given in (("notify", self.notify), ("on_event", self.on_event)):
+            if not (given is None or callable(given)):
+                raise SetupError(f"{name} must be a function that takes an event.")
 
     @property
     def own_model(self) -> ChatModel | None:

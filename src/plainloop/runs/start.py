@@ -35,7 +35,7 @@ from plainloop.runs.history import read_history
 from plainloop.runs.linking import link_history
 from plainloop.runs.load import load_outcome, load_state
 from plainloop.runs.notifying import send_notifications
-from plainloop.runs.resume import Occasion, continue_run, relay
+from plainloop.runs.resume import WORKER_PATIENCE_SECONDS, Occasion, continue_run, relay
 from plainloop.state import State
 from plainloop.tools.client import read_client_tools
 from plainloop.tools.context import Context, Deps, check_key, timestamp_of
@@ -297,14 +297,16 @@ async def _same_request(agent: Definition, started: Started) -> str | None:
 
 
 async def _join(agent: Definition, run_id: str, host: Host, deps: Any) -> State:
-    """Follow a run to its end, and take it over if its process has died."""
+    """Follow a run to its end, and take it over if its process has died or no worker comes."""
     following = asyncio.ensure_future(relay(agent.journal, run_id, host, start=0))
     # The events reach the stream from the journal, whoever does the work.
     takeover = Occasion(deps=deps, unasked=True)
+    give_up = time.monotonic() + WORKER_PATIENCE_SECONDS
     try:
         while not (await asyncio.wait([following], timeout=JOIN_POLL_SECONDS))[0]:
             state = await load_outcome(agent.journal, run_id)
-            is_for_workers = state.queued and state.submitted
+            is_patient = host.served or time.monotonic() < give_up
+            is_for_workers = state.queued and state.submitted and is_patient
             if not (state.ended or is_for_workers or await agent.journal.is_held(state.id)):
                 with contextlib.suppress(RunBusy):
                     await continue_run(agent, state.id, host._replace(stream=None), takeover)

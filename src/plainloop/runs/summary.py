@@ -43,7 +43,8 @@ def summarize(state: State) -> str:
     lines += _section("Waiting for a person", list(map(_item, for_people)))
     lines += _section("Waiting", list(map(_item, others)))
     unfinished = [call for *_, call in state.walk(open_only=True) if not call.child]
-    not_done = [_call(call) for call in unfinished if not (call.waiting or call.in_doubt)]
+    not_run = [call for call in unfinished if call.write != "returned"]
+    not_done = [_call(call) for call in not_run if not (call.waiting or call.in_doubt)]
     lines += _section("Not done yet", not_done)
     if ended and ended.reason:
         lines.append(f"Missing: an answer. {one_line(ended.detail, 1000)}")
@@ -97,7 +98,10 @@ def _account(state: State) -> list[str]:
     tried = [p for p in calls if p.finished and p.finished.status != "runtime"]
     earlier = [f"({len(tried) - MAX_TRIED} earlier calls)"] if len(tried) > MAX_TRIED else []
     writes = [p for p in calls if p.started and p.started.effect in ("write", "repeatable")]
-    changed = [_outcome(p) for p in writes if p.finished and p.finished.ok]
+    # A write that returned a Wait has started something, whatever has become of the wait.
+    changed = [
+        _outcome(p) for p in writes if p.write == "returned" or (p.finished and p.finished.ok)
+    ]
     unknown = [_call(p) for p in writes if p.in_doubt]
     return [
         *_section("Tried and found", earlier + list(map(_outcome, tried[-MAX_TRIED:])), "nothing"),
@@ -125,5 +129,6 @@ def _call(call: CallState) -> str:
 
 
 def _outcome(call: CallState) -> str:
-    assert call.finished
+    if not call.finished:
+        return f"{_call(call)} was started, and has no result yet"
     return f"{_call(call)} -> {one_line(call.finished.digest or call.finished.text, 200)}"

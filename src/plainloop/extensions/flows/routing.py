@@ -13,7 +13,18 @@ from typing import Any, NamedTuple
 from plainloop._util.redaction import describe
 from plainloop._util.text import head
 from plainloop.errors import SetupError, Stop
-from plainloop.events import CallFinished, Compacted, Event, Goal, Routed, Stage, TextDelta
+from plainloop.events import (
+    CallFinished,
+    CallStarted,
+    Compacted,
+    Decided,
+    Event,
+    Goal,
+    Received,
+    Routed,
+    Stage,
+    TextDelta,
+)
 from plainloop.extensions.flows.graph import Graph, Node
 from plainloop.extensions.subagents import Delegate
 from plainloop.journal import open_journal
@@ -38,8 +49,12 @@ class Position:
     turn_results: dict[str, CallFinished] = field(default_factory=dict)  # its calls', by id
     node_results: dict[str, CallFinished] = field(default_factory=dict)  # oldest first
     visits: Counter[tuple[str, Stage]] = field(default_factory=Counter)
+    has_unread: bool = False  # a message has come, and no model or approver has acted since
+    model_calls: set[str] = field(default_factory=set)  # those of this turn that ask a model
+    outdated: set[str] = field(default_factory=set)  # those that had finished before a message
 
     def apply(self, event: Event) -> None:
+        self._track_messages(event)
         if isinstance(event, Routed):
             self.routed = event
             self.turn_results = {}
@@ -50,6 +65,27 @@ class Position:
             self.turn_results[event.call_id] = event
             if all(call.id in self.turn_results for call in reversed(self.routed.calls)):
                 self._turn_finished(self.routed)
+
+    def ignores_a_message(self, node: str) -> bool:
+        """Tell whether a node's work would rest only on what was decided before a message."""
+        if self.has_unread or not self.routed:
+            return self.has_unread
+        turn = zip(self.routed.stages, self.routed.calls, strict=True)
+        return any(stage == (node, "fill") and call.id in self.outdated for stage, call in turn)
+
+    def _track_messages(self, event: Event) -> None:
+        match event:
+            case Routed():
+                self.model_calls, self.outdated = set(), set()
+            case Received():
+                self.has_unread = True
+                self.outdated = set(self.turn_results)
+            case CallStarted() if event.child:
+                self.model_calls.add(event.call_id)
+            case CallFinished() if event.call_id in self.model_calls:
+                self.has_unread = False
+            case Decided(verdict="approved"):
+                self.has_unread = False
 
     def _turn_finished(self, routed: Routed) -> None:
         for (node, stage), call in zip(routed.stages, routed.calls, strict=True):
@@ -140,7 +176,13 @@ class Router(Extension[Position]):
         if ready:
             calls = [self._call(run, name, stage, filled.get(name)) for name, stage in ready]
             later = tuple(each for each in waiting if each in held)
-            run.record(Routed(calls=tuple(calls), stages=tuple(ready), waiting=later, edges=edges))
+            overtaken = [
+                call.id
+                for (name, _), call in zip(ready, calls, strict=True)
+                if position.ignores_a_message(name)
+            ]
+            routed = Routed(calls=tuple(calls), stages=tuple(ready), waiting=later, edges=edges)
+            run.record(routed.replace(overtaken=tuple(overtaken)))
             return True
         last = next(reversed(position.node_results.values()))
         answer = last.text.strip() or "(empty)"

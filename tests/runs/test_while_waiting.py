@@ -1,0 +1,156 @@
+"""What a wait means for the writes around it: on later turns, after a timeout, after a message."""
+
+from datetime import timedelta
+
+import pytest
+from brain import Bank, Obedient, orders
+from stores import *  # noqa: F403
+
+from plainloop import Agent, CodeMode, Flow, Node, SetupError, Wait, tool
+from plainloop.evals import replay
+from plainloop.testing import ScriptedModel, call
+from plainloop.writes import ALREADY_DONE, ALREADY_STARTED
+
+WIRE, REFUND = call("wire"), call("refund", order="A")
+
+
+class Wires:
+    """Each wire goes out at once, and then waits for the bank under a key of its own."""
+
+    def __init__(self, seconds=600):
+        self.sent, self.timeout = 0, timedelta(seconds=seconds)
+
+    def wire(self) -> Wait:
+        self.sent += 1
+        return Wait(f"wire:{self.sent}", timeout=self.timeout)
+
+
+@tool(read_only=True)
+def pause() -> Wait:
+    return Wait("go")
+
+
+@pytest.mark.usefixtures("either_store")
+def test_a_write_that_still_waits_is_not_repeated_after_an_answer():
+    wires, model = Wires(), Obedient()
+    agent = Agent(model, tools=[wires.wire])
+    for message in (orders(WIRE), "How long will it take?", orders(WIRE)):
+        agent.run(message, thread="t")
+    assert wires.sent == 1
+    assert ALREADY_STARTED in model.prompt
+
+    agent.deliver("wire:1", "arrived")
+    agent.run(orders(WIRE), thread="t")  # the user may now ask anew
+    assert wires.sent == 2
+
+
+def test_the_writes_of_a_paused_script_are_not_repeated_after_an_answer():
+    bank = Bank()
+    script = call("run_code", code="await refund(order='A')\nawait pause()")
+    agent = Agent(bank.model, tools=[CodeMode([bank.refund, pause])])
+    for message in (orders(script), "How long will it take?", orders(script)):
+        agent.run(message, thread="t")
+    assert bank.paid == ["A"]
+    assert ALREADY_DONE in bank.model.prompt
+
+
+def test_a_write_whose_wait_timed_out_is_neither_a_success_nor_nothing():
+    wires, model = Wires(seconds=0), Obedient()
+    agent = Agent(model, tools=[wires.wire])
+    result = agent.resume(agent.run(orders(WIRE, WIRE)).id)
+    assert wires.sent == 1
+    assert ALREADY_STARTED in model.prompt
+    assert "Changed:\n  - wire() -> The wait timed out" in result.summary
+
+
+def test_the_summary_counts_a_waiting_write_as_a_change():
+    agent = Agent(Obedient(), tools=[Wires().wire])
+    waiting = agent.run(orders(WIRE))
+    for result in (waiting, agent.cancel(waiting.id)):
+        assert "Changed:\n  - wire() was started" in result.summary
+        assert "Not done yet" not in result.summary
+
+
+def test_a_flow_that_goes_back_to_a_write_whose_wait_timed_out_asks_first():
+    wires = Wires(seconds=0)
+    flow = Flow(Node("wire", wires.wire, on_failure="wire"))
+    result = flow.resume(flow.run("Send it.").id)
+    assert ([item.kind for item in result.pending], wires.sent) == (["approval"], 1)
+    flow.resume(result.id, approve=result.pending)
+    assert wires.sent == 2
+
+
+def test_a_sub_agent_is_told_what_was_said_while_it_waited():
+    clerk_model = ScriptedModel([call("pause"), "Done."])
+    clerk = Agent(clerk_model, name="clerk", tools=[pause])
+    agent = Agent(Obedient(), tools=[clerk])
+    first = agent.run(orders(call("clerk", task="Refund A.")), thread="t")
+    agent.run("I meant order B.", thread="t")
+    assert agent.deliver("go", 1).outcome == "done"
+    told = [each.text for each in clerk_model.requests[-1].messages]
+    assert sum("I meant order B." in text for text in told) == 1
+    assert [run.same for run in replay(agent, first.id)] == [True]
+
+
+@pytest.mark.parametrize("then", [["refund", "pause"], ["refund", "pause", "note"]])
+def test_a_flow_does_not_write_with_arguments_from_before_a_message(then):
+    bank = Bank()
+    nodes = {
+        "refund": Node("refund", tool(bank.refund)),
+        "pause": Node("pause", pause),
+        "note": Node("note", Agent(tools=[Wires().wire])),  # it reads the message, too late
+    }
+    flow = Flow(
+        Node("start", lambda: 1, read_only=True, then=then),
+        *(nodes[name] for name in then),
+        model=ScriptedModel(['{"order": "A"}', "Noted."]),
+    )
+    assert flow.send(flow.run("Refund A.").id, "No, B.")
+    result = flow.deliver("go", 1)
+    assert ([item.name for item in result.pending], bank.paid) == (["refund"], [])
+    assert [run.same for run in replay(flow, result.id)] == [True]
+
+
+def test_a_flow_asks_once_about_a_message_that_no_model_has_read():
+    done = []
+    flow = Flow(
+        Node("pause", pause, then="pay"),
+        Node("pay", lambda: done.append("pay"), then="ship"),
+        Node("ship", lambda: done.append("ship")),
+    )
+    flow.send(flow.run("Pay.").id, "Do not pay.")
+    result = flow.deliver("go", 1)
+    assert "Do not pay." in result.pending[0].why
+    assert done == []
+    assert flow.resume(result.id, approve=result.pending).outcome == "done"
+    assert done == ["pay", "ship"]
+
+
+def test_a_flow_writes_unasked_once_a_model_has_read_the_message():
+    bank = Bank()
+    flow = Flow(
+        Node("pause", pause, then="refund"),
+        Node("refund", tool(bank.refund)),
+        model=ScriptedModel(['{"order": "B"}']),
+    )
+    flow.send(flow.run("Refund A.").id, "No, B.")
+    assert (flow.deliver("go", 1).outcome, bank.paid) == ("done", ["B"])
+
+
+def test_joining_a_submitted_run_does_not_wait_for_ever_for_a_worker(monkeypatch):
+    monkeypatch.setattr("plainloop.runs.start.WORKER_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("plainloop.runs.start.JOIN_POLL_SECONDS", 0.01)
+    bank = Bank()
+    agent = bank.agent()
+    run_id = agent.submit(orders(REFUND), key="evt_1")
+    result = agent.run(orders(REFUND), key="evt_1")
+    assert (result.id, result.outcome, bank.paid) == (run_id, "done", ["A"])
+
+
+def test_a_mistake_does_not_pass_for_an_empty_inbox():
+    with pytest.raises(SetupError, match="one of approval, in_doubt"):
+        Bank().agent().pending(kind="approvals")
+    with pytest.raises(SetupError, match="one of user, staff"):
+        Bank().agent().pending(approver="admin")
+    with pytest.raises(SetupError, match="notify must be a function"):
+        Bank().agent(notify="https://example.com/hook")
