@@ -4,18 +4,21 @@
 
 import asyncio
 import json
+import os
+import random
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
-from door_clients import SECRET_RESULT, FrontEnd, desk, login, node, user_says  # noqa: F401
+from door_clients import SECRET_RESULT, FrontEnd, desk, login, node, npm_program, user_says  # noqa: F401
 from provider import Say, call, delta, sse
 from pydantic import BaseModel
 from served import CHAT_TOKEN, TOKEN, events_of, on_a_port, serve, until  # noqa: F401
 from starlette.testclient import TestClient
 
-from plainloop import Agent, Handoff, SetupError, Wait, evals, testing, tool
+from plainloop import Agent, Handoff, Reply, SetupError, Wait, evals, testing, tool
 from plainloop.testing import ScriptedModel
 from plainloop.web import App
 
@@ -178,6 +181,48 @@ def test_a_stream_that_breaks_off_is_repeated_as_one_run(node, serve, desk):
     assert len(server.get("/api/runs").json()) == 1
 
 
+def test_a_message_that_got_no_reply_is_not_said_again(serve, desk):
+    server = serve(desk.agent())
+    heard, unheard = user_says("note"), user_says("Hello?")
+    post(server, body(heard))
+    for _ in range(2):
+        post(server, body(heard, unheard, {"id": "3", "role": "user", "content": "Anyone?"}))
+    assert desk.requests[-1][-1].text == "Hello?\nAnyone?"
+    assert desk.done == ["note"]
+    assert len(server.get("/api/runs").json()) == 2
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_request_may_be_sent_twice(front, desk, seed):
+    choose, writes = random.Random(seed), 0
+
+    def send(*add, **parameters):
+        front.run(*add, tools=[MAP], **parameters)
+        if choose.random() < 0.6:  # from a page that has been loaded anew
+            front.name += "'"
+            front.run(*front.messages, tools=[MAP], **parameters)
+
+    for turn in range(4):
+        steps = choose.sample(["lookup", "ask_user", "cancel"], choose.randint(0, 3))
+        writes += "cancel" in steps
+        send(" ".join(["Go", *steps]))
+        while front.interrupts:
+            entry = {"interruptId": front.interrupts[0]["id"], "status": "resolved"}
+            send(resume=[entry | {"payload": {"approved": True, "answer": "A"}}])
+        assert len(front.texts) == turn + 1
+    assert len(desk.done) == writes
+
+
+def test_a_sub_agents_confirmation_is_an_interrupt(node, serve, desk):
+    model = ScriptedModel(
+        [Reply("One moment.", (testing.call("desk", task="cancel"),)), "It is cancelled."]
+    )
+    server = serve(Agent(model, tools=[desk.agent(description="Cancels.")]), login=login)
+    front = FrontEnd(node, server.url).run("Go").resume(True)
+    assert front.texts == ["One moment.", "It is cancelled."]
+    assert desk.done == ["cancel"]
+
+
 def test_a_server_that_stops_ends_the_stream_in_an_error(desk, monkeypatch):
     async def wait() -> None:
         loops.append(asyncio.get_running_loop())
@@ -252,3 +297,16 @@ def test_the_packages_load_on_use_and_a_missing_one_is_named():
     lines = subprocess.check_output([sys.executable, "-c", WITHOUT_EXTRAS], text=True).splitlines()
     assert lines[0].startswith('501 AG-UI needs the "ag-ui" extra')
     assert lines[1].startswith('501 Serving over MCP needs the "mcp" extra')
+
+
+def test_the_manuals_snippet_runs(serve, desk):
+    page = Path(__file__).parents[2].joinpath("docs/ag-ui.md").read_text(encoding="utf-8")
+    code = page.partition("```js")[2].partition("```")[0].replace("Cancel order", "cancel")
+    code = code.replace("http://127.0.0.1:8765", serve(desk.agent()).url)
+    printed = subprocess.check_output(
+        [npm_program("node"), "--input-type=module", "--eval", code],
+        cwd=npm_program("conformance").parents[2],
+        env=os.environ | {"PLAINLOOP_CHAT_TOKEN": CHAT_TOKEN},
+        text=True,
+    )
+    assert printed.splitlines() == ["Cancel it?", "cancel()", "Finished. cancel is done"]

@@ -209,7 +209,14 @@ def test_the_command_lets_a_write_finish_before_it_ends(closes_input):
 
 
 # The other scenarios call tools, prompts and resources of their own, by name.
-SCENARIOS = ["server-initialize", "ping", "tools-list"]
+SCENARIOS = [
+    "server-initialize",
+    "server-session-lifecycle",
+    "server-sse-multiple-streams",
+    "http-header-validation",
+    "ping",
+    "tools-list",
+]
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)

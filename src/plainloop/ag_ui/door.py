@@ -6,12 +6,13 @@ from collections.abc import AsyncGenerator, Iterable
 from ag_ui import core as ag
 from ag_ui.encoder import EventEncoder
 
-from plainloop.ag_ui.request import Request
+from plainloop.ag_ui.request import Request, parts_of
 from plainloop.ag_ui.stream import Translator
 from plainloop.errors import SetupError
 from plainloop.service import START, Caller, Cursor, RunHandle, RunService
 from plainloop.service.errors import words_for_caller
 
+MAX_NEW_MESSAGES = 100
 HEARTBEAT = b": \n\n"
 
 _encoder = EventEncoder()
@@ -22,25 +23,51 @@ async def answer(service: RunService, caller: Caller, body: bytes) -> AsyncGener
     request = Request(body)
     if len(request.answers) > 1:
         raise SetupError("The answers belong to several runs: send those of one run at a time.")
-    after = START
-    for run_id, answers in request.answers.items():
-        run = await service.find(caller, run_id)
-        if request.said:  # the message goes on in any case, and withdraws what is still open
-            answers.deny.clear()
-        try:
-            if answers.ids:
-                run, after = await service.answer(caller, run, answers)
-        except SetupError:
-            # What has been withdrawn meanwhile must not keep the client from going on.
-            if not request.said and (answers.approve or answers.results):
-                raise
+    if request.answers:
+        run, after = await _resume(service, caller, request)
     if request.said:
-        run, after = await service.start(caller, request.goal, **request.options), START
+        run, after = await _start(service, caller, request), START
 
     shown_id = service.rights.id_for(caller, run.id)
     # JSON goes out only once it is valid.
     translator = Translator(request, shown_id, streams_text=not service.agent.output)
     return _frames(service, caller, run, after, translator)
+
+
+async def _resume(
+    service: RunService, caller: Caller, request: Request
+) -> tuple[RunHandle, Cursor]:
+    [(run_id, answers)] = request.answers.items()
+    run = await service.find(caller, run_id)
+    if request.said:  # the message withdraws what is still open, with no request to the model
+        answers.deny.clear()
+    try:
+        return await service.answer(caller, run, answers) if answers.ids else (run, START)
+    except SetupError:
+        # An item that was withdrawn meanwhile must not keep the client from going on.
+        if request.said or not (answers.approve or answers.results):
+            return run, START
+        raise
+
+
+async def _start(service: RunService, caller: Caller, request: Request) -> RunHandle:
+    """Start a turn with the user's last messages, but none that an earlier request has brought."""
+    *earlier, last = request.said
+    goal = parts_of(last.content)
+    for count, message in enumerate(reversed(earlier), 2):
+        if await service.has_started(caller, request.key_of(message), request.user):
+            break
+        if count > MAX_NEW_MESSAGES:
+            raise SetupError(f"Send at most {MAX_NEW_MESSAGES} new messages in one request.")
+        goal = parts_of(message.content) + goal
+    return await service.start(
+        caller,
+        goal,
+        thread=request.input.thread_id,
+        user=request.user,
+        key=request.key_of(last),
+        client_tools=request.tools,
+    )
 
 
 async def _frames(

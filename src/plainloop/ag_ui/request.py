@@ -15,7 +15,6 @@ from plainloop._util.text import short_hash
 from plainloop.ag_ui.ids import FRONT_END, CallId
 from plainloop.errors import SetupError
 from plainloop.messages import Json, ToolSpec
-from plainloop.runs.start import SubmitOptions
 from plainloop.service.forms import Answers
 
 MAX_RESUME_ENTRIES = 1000
@@ -25,48 +24,42 @@ class Request:
     def __init__(self, body: bytes) -> None:
         self.input = _parse(body)
         self.answers: dict[str, Answers] = defaultdict(Answers)  # by the id of each run
-        self.said: list[ag.UserMessage] = []  # what starts a turn, unless it only answers
         messages = self.input.messages
 
-        said_until = _end_of_last(messages, [each.role == "user" for each in messages])
-        before = reversed(messages[:said_until])
-        said = [*takewhile(lambda each: each.role == "user", before)][::-1]
+        said_until = _end_of_last([each.role == "user" for each in messages])
+        said = _last_of_role("user", messages[:said_until])
         said_from = said_until - len(said)
         # Results just before the user's words count too, or those words would withdraw the calls.
-        before = reversed(messages[:said_from])
-        recent = [*takewhile(lambda each: each.role == "tool", before)]
-        if said_until < len(messages):
-            recent = messages[said_until:]
+        recent = messages[said_until:] or _last_of_role("tool", messages[:said_from])
         answered = self._read_results(recent) | self._read_resume()
+        answered_until = _end_of_last([_holds_any(each, answered) for each in messages])
 
-        answered_until = _end_of_last(messages, [_holds_any(each, answered) for each in messages])
-        if not answered or 0 < answered_until <= said_from:
-            self.said = [each for each in said if isinstance(each, ag.UserMessage)]
+        # Beside answers, the user's words are new only if they come after the calls.
+        starts_a_turn = not answered or 0 < answered_until <= said_from
+        self.said: list[ag.UserMessage] = said if starts_a_turn else []
         if not (self.said or answered):
             raise SetupError("The request has nothing to act on: add a message of the user's.")
 
         # What the agent has said since is from an earlier attempt, and may be cut short.
-        settled = max(said_until, answered_until) if answered_until or self.said else len(messages)
-        after = takewhile(lambda each: each.role != "assistant", messages[settled:])
-        self.kept = [*messages[:settled], *after]
+        end = said_until if starts_a_turn else answered_until or len(messages)
+        after = takewhile(lambda each: each.role != "assistant", messages[end:])
+        self.kept = [*messages[:end], *after]
 
     @property
-    def goal(self) -> list[str | Json]:
-        return [part for message in self.said for part in _parts(message.content)]
-
-    @property
-    def options(self) -> SubmitOptions:
-        """Name the turn after its last message, since a client's retry has a new run id."""
+    def user(self) -> str | None:
         props = self.input.forwarded_props
         user = props.get("user") if isinstance(props, dict) else None
         if not isinstance(user, str | None):
             raise SetupError("forwardedProps.user names the user, so make it a string.")
-        return {
-            "thread": self.input.thread_id,
-            "user": user or None,
-            "key": short_hash(repr((self.input.thread_id, self.said[-1].id, self.goal))),
-            "client_tools": list(map(_tool_spec, self.input.tools or ())),
-        }
+        return user or None
+
+    @property
+    def tools(self) -> list[ToolSpec]:
+        return list(map(_tool_spec, self.input.tools or ()))
+
+    def key_of(self, message: ag.UserMessage) -> str:
+        """Name a turn after its message, since a client's retry has a new run id."""
+        return short_hash(repr((self.input.thread_id, message.id, message.content)))
 
     def _read_results(self, messages: list[ag.Message]) -> set[str]:
         answered = set()
@@ -106,9 +99,14 @@ def _parse(body: bytes) -> ag.RunAgentInput:
     return given
 
 
-def _end_of_last(messages: list[ag.Message], matches: list[bool]) -> int:
-    """Give the position after the last message that matches, or 0 if none does."""
-    return len(messages) - matches[::-1].index(True) if any(matches) else 0
+def _end_of_last(matches: list[bool]) -> int:
+    """Give the position after the last match, or 0 if there is none."""
+    return len(matches) - matches[::-1].index(True) if any(matches) else 0
+
+
+def _last_of_role(role: str, messages: list[ag.Message]) -> list[Any]:
+    """Give the messages of this role that the list ends in."""
+    return messages[_end_of_last([each.role != role for each in messages]) :]
 
 
 def _holds_any(message: ag.Message, call_ids: set[str]) -> bool:
@@ -117,7 +115,7 @@ def _holds_any(message: ag.Message, call_ids: set[str]) -> bool:
     return isinstance(message, ag.ToolMessage) and message.tool_call_id in call_ids
 
 
-def _parts(content: str | list[Any]) -> list[str | Json]:
+def parts_of(content: str | list[Any]) -> list[str | Json]:
     return [content] if isinstance(content, str) else list(map(_part, content))
 
 
@@ -130,7 +128,7 @@ def _part(part: Any) -> str | Json:
 
 
 def _result(message: ag.ToolMessage) -> str:
-    parts = _parts(message.content)
+    parts = parts_of(message.content)
     text = "\n".join(part if isinstance(part, str) else "[An attachment.]" for part in parts)
     return f"The call failed: {message.error}\n{text}".strip() if message.error else text
 

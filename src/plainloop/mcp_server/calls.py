@@ -4,10 +4,9 @@ import asyncio
 import contextlib
 import importlib.metadata
 import itertools
-import os
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
@@ -24,6 +23,7 @@ from plainloop.service.errors import words_for_caller
 from plainloop.service.retries import RETRY_SECONDS
 
 Context = ServerRequestContext[Any]
+Starting = asyncio.Task[RunHandle]
 Outcome = types.CallToolResult | types.InputRequiredResult
 
 
@@ -51,29 +51,38 @@ def build_server(
     return Server(
         agent.name,
         version=importlib.metadata.version("plainloop"),
+        get_tool_input_schema={tool.name: tool.input_schema}.get,  # or each call lists the tools
         on_list_tools=list_tools,
         on_call_tool=call_tool,
     )
 
 
+class _Abandoned(NamedTuple):
+    arguments: Arguments
+    run: Starting
+    until: float
+
+
 class AbandonedCalls:
-    """The keys of calls whose client left before the result, as it does at its timeout.
+    """The runs whose client left before the result, as it does at its timeout.
 
     MCP marks no retry. So the same call within ten minutes is taken for one, and joins the run.
     """
 
     def __init__(self) -> None:
-        self._keys: dict[str, tuple[str, float]] = {}  # by request: its key, and until when
+        self._calls: dict[str, _Abandoned] = {}  # the oldest first
 
-    def add(self, request: str, key: str) -> None:
-        self._keys.pop(request, None)  # so that the oldest stays first
-        self._keys[request] = key, time.monotonic() + RETRY_SECONDS
+    def add(self, place: str, arguments: Arguments, run: Starting) -> None:
+        self._calls.pop(place, None)
+        self._calls[place] = _Abandoned(arguments, run, time.monotonic() + RETRY_SECONDS)
 
-    def take(self, request: str) -> str | None:
+    def take(self, place: str, arguments: Arguments) -> Starting | None:
+        """Give the run that this call repeats. Any other call in that place ends the offer."""
         now = time.monotonic()
-        for old in [*itertools.takewhile(lambda each: self._keys[each][1] < now, self._keys)]:
-            del self._keys[old]
-        return self._keys.pop(request)[0] if request in self._keys else None
+        for old in [*itertools.takewhile(lambda each: self._calls[each].until < now, self._calls)]:
+            del self._calls[old]
+        earlier = self._calls.pop(place, None)
+        return earlier.run if earlier and earlier.arguments == arguments else None
 
 
 class ToolCall:
@@ -85,17 +94,17 @@ class ToolCall:
         self._reports = 0
 
     async def start(self, arguments: Arguments, abandoned: AbandonedCalls) -> Outcome:
-        user, given_key = self._text_in_meta("user"), self._text_in_meta("key")
-        request = short_hash(repr((self._caller, user, arguments)))
-        key = given_key or abandoned.take(request) or os.urandom(12).hex()
-        try:
-            run = await self._service.start(
+        user, key = self._text_in_meta("user"), self._text_in_meta("key")
+        place = short_hash(repr((self._caller, user, key, arguments.thread or arguments)))
+        starting = abandoned.take(place, arguments) or asyncio.create_task(
+            self._service.start(
                 self._caller, arguments.goal, thread=arguments.thread or None, user=user, key=key
             )
-            return await self._finish(run, START)
+        )
+        try:
+            return await self._finish(await asyncio.shield(starting), START)
         except asyncio.CancelledError:
-            if not given_key:
-                abandoned.add(request, key)
+            abandoned.add(place, arguments, starting)
             raise
 
     async def go_on(self, run_id: str, answer: str, params: types.CallToolRequestParams) -> Outcome:

@@ -158,8 +158,12 @@ def _read_request(
         return started, goal
     # With the key in it, the hash cannot give away what a guard takes out of the goal.
     request = msgspec.json.encode((check_key(key), goal, thread)).decode()
-    key_hash = short_hash(repr((agent.name, agent.origin, user, key)))
+    key_hash = hash_key(agent, user, key)
     return started.replace(key_hash=key_hash, request_hash=short_hash(request)), goal
+
+
+def hash_key(agent: Definition, user: str | None, key: str) -> str:
+    return short_hash(repr((agent.name, agent.origin, user, key)))
 
 
 _NOT_LIMITS = RunOptions.__annotations__.keys() - Limits.__annotations__.keys()

@@ -26,7 +26,7 @@ from plainloop.runs.load import claimed, load_outcome, load_state, unknown_run
 from plainloop.runs.result import Result, said_to_user
 from plainloop.runs.resume import Occasion, continue_run, relay
 from plainloop.runs.service import store_delivery
-from plainloop.runs.start import SubmitOptions, start_run, submit_run
+from plainloop.runs.start import SubmitOptions, hash_key, start_run, submit_run
 from plainloop.runs.withdrawing import end_from_outside
 from plainloop.service import retries, views
 from plainloop.service.errors import Overloaded, VoidText
@@ -118,6 +118,12 @@ class RunService:
 
         live = await self._runner.begin(work)
         return RunHandle(live.run_id, live)
+
+    async def has_started(self, caller: Caller, key: str, user: str | None = None) -> bool:
+        """Tell whether this caller's `key` has started a run."""
+        options = self.rights.start_options(caller, {"key": key, "user": user})
+        key_hash = hash_key(self.agent, options["user"], options["key"] or "")
+        return bool(await self.agent.journal.runs(key_hash=key_hash))
 
     async def key_for_attempt(self, caller: Caller, request: bytes, *, is_retry: bool) -> str:
         """Make a `key` for a client that sends none, but says which requests are retries."""
