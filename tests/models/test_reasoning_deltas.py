@@ -27,12 +27,13 @@ def joined(events, kind):
 
 
 @pytest.mark.parametrize(
-    "api, reply", [("chat", CHAT), ("anthropic", MESSAGES), ("responses", RESPONSES)]
+    "name, reply",
+    [("test", CHAT), ("anthropic:claude-test", MESSAGES), ("openai:gpt-test", RESPONSES)],
 )
-def test_thoughts_stream_apart(provider, monkeypatch, api, reply):
-    monkeypatch.setattr("provider.check_strictly", lambda _: None)  # it knows only one format
+def test_thoughts_stream_apart(provider, name, reply):
+    provider.check = lambda _: None  # it knows only one format
     provider.say(reply)
-    events = list(Agent(provider.model(api=api)).stream("2 + 2?"))
+    events = list(Agent(provider.model(name, api_key="a-test-key")).stream("2 + 2?"))
     assert (joined(events, ReasoningDelta), joined(events, TextDelta)) == ("Add them.", "Four.")
 
 

@@ -43,6 +43,7 @@ class LiveRun:
         self.is_over = False
         self.was_cancelled = False  # by a shutdown
         self.error: Exception | None = None
+        self.done: State | None = None  # if the work has left the run done, with nothing open
         self._listed = listed
         self._has_begun = bool(run_id)
         self._changed = asyncio.Event()
@@ -183,6 +184,8 @@ class Runner:
     async def wait(self, run: RunHandle) -> None:
         """Wait until the run has ended or paused."""
         live = self._live.get(run.id, run.live)
+        if live and live.done:
+            return
         async for _ in self.follow(run, live.cursor if live else START):
             pass
 
@@ -213,6 +216,8 @@ class Runner:
             state = await work(Host(self._effects, live, served=True))
             if state and state.ended and live.events and state.ended.seq == live.cursor[0] + 1:
                 live.put(state.ended)
+                if state.ended.outcome == "done" and not state.has_items():
+                    live.done = state
         except Exception as error:
             live.error = error
             if live.events and not isinstance(error, RunBusy):

@@ -23,7 +23,7 @@ from plainloop.runs.config import Host, idle_config
 from plainloop.runs.drive import CANCELLED
 from plainloop.runs.linking import reply_records
 from plainloop.runs.load import claimed, load_outcome, load_state, unknown_run
-from plainloop.runs.result import Result, said_to_user
+from plainloop.runs.result import Result, result_of, said_to_user
 from plainloop.runs.resume import Occasion, continue_run, relay
 from plainloop.runs.service import store_delivery
 from plainloop.runs.start import SubmitOptions, hash_key, start_run, submit_run
@@ -169,6 +169,8 @@ class RunService:
         """Read the whole result, for a door that shows only `str(result)` and the like."""
         if wait:
             await self._runner.wait(run)
+        if run.live and run.live.done:  # it cannot change, so it need not be read again
+            return result_of(self.agent, run.live.done)
         return await self.agent.aresult(run.id)
 
     async def view(self, caller: Caller, run: RunHandle, *, wait: bool = False) -> Json:
