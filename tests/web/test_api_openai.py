@@ -105,11 +105,14 @@ def test_models_and_refusals(serve, shop):
 
 
 def test_the_client_does_not_repeat_a_run_when_the_server_fails(serve, shop, provider, monkeypatch):
-    async def fail(*_):
+    async def fail(*_, **__):
         raise StoreError("/private/path is full.")
 
     provider.say(call("refund", order_id="A", amount=1), "Done.")
-    monkeypatch.setattr(agent := shop.agent(), "aresult", fail)
-    with client_of(serve(agent)) as client, pytest.raises(openai.InternalServerError) as caught:
+    monkeypatch.setattr("plainloop.service.RunService.result", fail)
+    with (
+        client_of(serve(shop.agent())) as client,
+        pytest.raises(openai.InternalServerError) as caught,
+    ):
         client.chat.completions.create(model="agent", messages=HELLO)
     assert len(shop.refunds) == 1 and "private" not in str(caught.value)
