@@ -105,11 +105,11 @@ def test_models_and_refusals(serve, shop):
 
 
 def test_the_client_does_not_repeat_a_run_when_the_server_fails(serve, shop, provider, monkeypatch):
-    async def fail(*_, **__):
+    def fail(*_):
         raise StoreError("/private/path is full.")
 
     provider.say(call("refund", order_id="A", amount=1), "Done.")
-    monkeypatch.setattr("plainloop.service.RunService.result", fail)
+    monkeypatch.setattr("plainloop.service.service.result_of", fail)
     with (
         client_of(serve(shop.agent())) as client,
         pytest.raises(openai.InternalServerError) as caught,
