@@ -289,6 +289,8 @@ def test_a_configuration_file(use, monkeypatch):
         "a": ENTRY | {"env": {"WHERE": "${REGION}-${ABSENT:-east}", "PORT": 80}, "autoApprove": []},
         "b": ENTRY | {"type": "stdio"},
         "off": {"command": "absent", "disabled": True},
+        "not enabled": {"command": "absent", "enabled": False},
+        "not active": {"command": "absent", "isActive": False},
     }
     text = "// Mine\r\n" + json.dumps({"mcpServers": servers}, indent=2).replace("\n", "\r\n")
     Path("my servers.JSON").write_bytes(text.encode("utf-8-sig"))
@@ -300,7 +302,13 @@ def test_a_configuration_file(use, monkeypatch):
         call("b_env_get", name="WHERE"),
     )
     assert [result.text for result in results] == ["north-east", "80", "None", "None"]
-    assert list(tools_of(MCP({"servers": {"a": ENTRY}}, only="a_echo"))) == ["echo"]
+    assert list(tools_of(MCP({"mcp": {"servers": {"a": ENTRY}}}, only="a_echo"))) == ["echo"]
+
+
+@pytest.mark.parametrize("key", ["disabledTools", "excludeTools"])
+def test_a_tool_that_the_file_switches_off_is_not_offered(key):
+    entry = ENTRY | {"includeTools": ["echo", "pid"], key: ["pid"]}
+    assert list(tools_of(MCP({"servers": {"a": entry}}))) == ["echo"]
 
 
 def test_secrets_stay_out_of_errors_and_the_journal(use):

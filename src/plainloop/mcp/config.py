@@ -39,6 +39,13 @@ class Entry(msgspec.Struct):
     url: str = ""
     headers: dict[str, str] = {}
     type: str = ""  # once read: "stdio", "http" or "sse"
+    disabled_tools: list[str] = msgspec.field(default_factory=list, name="disabledTools")
+    excluded_tools: list[str] = msgspec.field(default_factory=list, name="excludeTools")
+    included_tools: list[str] | None = msgspec.field(default=None, name="includeTools")
+
+    def offers(self, tool: str) -> bool:
+        is_included = self.included_tools is None or tool in self.included_tools
+        return is_included and tool not in (*self.disabled_tools, *self.excluded_tools)
 
     @property
     def variables(self) -> dict[str, str]:
@@ -115,6 +122,8 @@ def _read_json(file: Path) -> Any:
 def _configured(
     content: Any, where: str, *, env: Mapping[str, str], folder: Path
 ) -> dict[str, dict[str, Any]]:
+    if isinstance(content, Mapping) and not content.keys() & {"mcpServers", "servers"}:
+        content = content.get("mcp")  # as in VS Code's settings.json
     servers = isinstance(content, Mapping) and content.get("mcpServers", content.get("servers"))
     if not (isinstance(servers, dict) and all(isinstance(s, dict) for s in servers.values())):
         raise SetupError(
@@ -123,8 +132,13 @@ def _configured(
     return {
         name: _fill_entry(_without_nulls(given), env, folder)
         for name, given in servers.items()
-        if not given.get("disabled")
+        if not _is_switched_off(given)
     }
+
+
+def _is_switched_off(given: dict[str, Any]) -> bool:
+    """Tell whether an entry is off, in any editor's spelling."""
+    return bool(given.get("disabled")) or False in (given.get("enabled"), given.get("isActive"))
 
 
 def _without_nulls(value: Any) -> Any:

@@ -117,6 +117,7 @@ class MCP:
         for server, listing in listings.items():
             if listing.reader and all(spec.name != listing.reader.name for spec in listing.tools):
                 listed.append((server, listing.reader))
+        listed = [(server, spec) for server, spec in listed if server.entry.offers(spec.name)]
         uses = Counter(spec.name for _, spec in listed)
         tools = []
         instructions = {}
