@@ -5,7 +5,7 @@ import re
 
 import pytest
 from formats import Server, Turn
-from provider import Say, call, delta, error, sse
+from provider import Raw, Say, call, delta, error, sse
 
 from plainloop import Agent, Media, Model, SetupError, Tool, tool
 from plainloop.models.errors import classify
@@ -240,6 +240,14 @@ def test_a_gateway_shows_the_error_that_it_passes_on(provider):
     provider.say(error(403, "Provider returned error", metadata={"raw": inner}))
     summary = Agent(provider.model("openrouter:a/b")).run("Go").summary
     assert "Provider returned error: The real cause." in summary
+
+
+def test_an_error_page_and_an_errors_details_give_the_cause(provider):
+    page = f"<html><style>{'p{margin:0}' * 300}</style><p>The real cause.</p></html>"
+    details = [{"fieldViolations": [{"description": "The real cause."}]}]
+    for refusal in (Raw([page.encode()], status=403), error(400, "Invalid.", details=details)):
+        provider.say(refusal)
+        assert "The real cause." in Agent(provider.model()).run("Go").summary
 
 
 def test_a_retired_model_names_its_successor(provider):

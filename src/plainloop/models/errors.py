@@ -30,15 +30,15 @@ def _pattern(*choices: str) -> re.Pattern[str]:
 _OVERFLOW_CODE = _pattern(
     r"context_(length|window)_exceeded|request_too_large|exceed_context_size",
     r'"code":"?1261\b|maximum (context|prompt) length|reduce the length of the messages',
-    r"range of input length should be",
+    r"range of input length should be|too many (\w+ )?tokens in (the )?(request|prompt|input)",
 )
 _SIZE = (
     r"(context|prompt|input|messages?\b|conversation|(total|message|many|model)[ _]tokens?|seq_len"
-    r"|max_model_len|token (count|limit)|输入|上下文|长度|トークン|コンテキスト)"
+    r"|max_model_len|token (count|limit)|输入|上下文|长度|入力|トークン|コンテキスト)"
 )
 _EXCESS = (
     r"(exceed|too (long|large|big|many)|(longer|larger|greater) than|less than or equal|overflow"
-    r"|must be <=|(not|cannot) fit|超|过长|太长)"
+    r"|must be <=|(not|cannot) fit|超|过长|太长|長すぎ)"
 )
 _TOO_LONG = _pattern(f"{_SIZE}.{{0,80}}{_EXCESS}", f"{_EXCESS}.{{0,80}}{_SIZE}")
 _OTHER_LIMIT = _pattern(
@@ -76,6 +76,7 @@ _UNKNOWN_MODEL = _pattern(
 _BAD_SETUP = _pattern(r"api.?key|authentication|invalid schema for function|input_schema")
 _STATED_WAIT = re.compile(r'(?:(?:retry|try again) in |"retryDelay":")(\d+(?:\.\d+)?)s')
 _STATUS_IN_BODY = re.compile(r'"(?:code|status)":"?([45]\d\d)\b')
+_NOT_WORDS = _pattern(r"(?s:<(style|script)\b.*?(</\1>|\Z))", r"<[^<>]*>")  # of a web page
 _REMEDY = {
     401: " Check the API key.",
     404: " Check the model's name and base_url; for a Chat Completions server, use no prefix.",
@@ -201,7 +202,7 @@ def _read(body: bytes) -> tuple[str, str]:
         text, message = _compact(parsed), _message(parsed)
     except (ValueError, RecursionError):
         is_page = text.lstrip()[:9].lower().startswith(("<!doctype", "<html"))
-        message = re.sub(r"<[^<>]*>", " ", text) if is_page else text
+        message = _NOT_WORDS.sub(" ", text) if is_page else text
     return redact(text)[:20_000], " ".join(redact(message)[:20_000].split())[:2000]
 
 
@@ -216,6 +217,8 @@ def _message(parsed: Any) -> str:
             if isinstance(inner, str):
                 inner = _read(inner.encode(errors="replace"))[1]
             return f"{parsed.get('message', '')}: {_message(inner)}".removeprefix(": ")
+        case {"message": str(words), "details": [*details]} if causes := _violations(details):
+            return f"{words}: {causes}"
         case {"error": str(label), "message": str(words)}:
             return f"{label}: {words}"
         case [first, *_] | {"error": dict() | str() as first} | {"message": first}:
@@ -223,6 +226,12 @@ def _message(parsed: Any) -> str:
         case {"detail": str(words)}:
             return words
     return parsed if isinstance(parsed, str) else _compact(parsed)
+
+
+def _violations(details: list[Any]) -> str:
+    """Find which fields were wrong, which Google's errors say only in their details."""
+    found = [detail.get("fieldViolations") for detail in details if isinstance(detail, dict)]
+    return " ".join(map(_compact, filter(None, found)))
 
 
 def _is_overflow(status: int, text: str, message: str) -> bool:
