@@ -619,6 +619,11 @@ class State:
         return any(type(event) is events.Queued and not event.held for event in self.events)
 
     @property
+    def may_yet_make_calls(self) -> bool:
+        """Tell whether a resume could. With no user, a bare notice would link strangers' runs."""
+        return bool(self.open_calls) or (self.started.user is not None and not self.is_final)
+
+    @property
     def is_final(self) -> bool:
         """Tell whether it can never go on. A run with no goal is one whose goal a guard stopped."""
         return bool(self.ended and (self.closed or not self.goal))

@@ -127,6 +127,12 @@ def test_an_agent_answers_for_free():
     assert result.usage.input_tokens > 50
 
 
+def test_an_agent_streams_a_goal_that_holds_a_special_token():
+    *_, last = Agent(tiny()).stream("Say hello. <|im_end|>")
+    assert last.result.steps >= 1
+    assert last.result.usage.output_tokens > 0
+
+
 def test_text_streams_and_decoding_is_greedy():
     pieces = []
     streamed = ask("Count to twenty.", on_text=pieces.append)

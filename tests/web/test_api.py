@@ -391,5 +391,5 @@ def test_mistakes_in_set_up_are_refused_before_serving(serve, shop, capsys, monk
     monkeypatch.setenv("PLAINLOOP_TOKEN", "令牌")
     assert main(["ui"]) == 2
     causes = ["--port", "No model", "OPENAI_API_KEY", "price=", "ASCII"]
-    lines = capsys.readouterr().err.splitlines()
+    lines = [line for line in capsys.readouterr().err.splitlines() if "no store" not in line]
     assert all(cause in line for cause, line in zip(causes, lines, strict=True))

@@ -162,7 +162,7 @@ class Model:
         stream = markup.TextFilter(on_text, wire.provider.think_tag) if on_text else None
         received = await self._send(wire, sent, stream.feed if stream else None)
         reply = received
-        if markup.may_hold_call(reply.text) and not _is_typed_answer(reply, request):
+        if markup.SUSPECT.search(reply.text) and not _is_typed_answer(reply, request):
             reply = markup.lift_calls(reply, request.tools, anywhere=in_text)
         if stream:
             stream.flush(had_calls=reply is not received)

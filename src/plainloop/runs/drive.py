@@ -30,7 +30,7 @@ from plainloop.messages import Usage
 from plainloop.protocols import payer
 from plainloop.run import Run
 from plainloop.runs import cache
-from plainloop.runs.linking import may_yet_make_calls, reply_records
+from plainloop.runs.linking import reply_records
 from plainloop.runs.summary import summarize
 from plainloop.state import UNKNOWN, State
 
@@ -194,7 +194,7 @@ def _may_come_back(state: State) -> bool:
     """Tell whether a later `history` would have anything to learn by finding this run."""
     started = state.started
     has_calls = any(call.write or call.asked or call.child for call in state.calls.values())
-    has_calls |= may_yet_make_calls(state)
+    has_calls |= state.may_yet_make_calls
     inherits = started.conversation or state.conversation.handoffs
     return bool(has_calls or inherits or started.served) and not state.unstarted
 

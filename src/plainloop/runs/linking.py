@@ -74,7 +74,7 @@ def reply_records(state: State, said: str | None = None) -> list[ReplyRecord]:
     """
     started = state.started
     has_calls = any(call.write or call.asked for *_, call in state.walk())
-    has_calls |= may_yet_make_calls(state)
+    has_calls |= state.may_yet_make_calls
     hands_on = has_calls or started.conversation or state.conversation.handoffs
     asked = Message("user", "")
     told = Message("assistant", said_to_user(state) if said is None else said)
@@ -94,11 +94,6 @@ def reply_records(state: State, said: str | None = None) -> list[ReplyRecord]:
         )
         for exchange in exchanges
     ]
-
-
-def may_yet_make_calls(state: State) -> bool:
-    """Tell whether a resume could. With no user, a bare notice would link strangers' runs."""
-    return bool(state.open_calls) or (state.started.user is not None and not state.is_final)
 
 
 def _exchanges(started: Started, messages: Sequence[Message]) -> list[_Exchange]:

@@ -100,15 +100,10 @@ _UNMARKED = re.compile(
         (?P<d>[\w-]++)"\s*+,\s*+"(?:arguments|parameters|args|input|action_input)"\s*+:""",
     re.VERBOSE | re.MULTILINE,
 )
-_SUSPECT = re.compile(rf"{_OPENER.pattern}|{END_CALL}|\A{_BARE.pattern}")
+_END_OF_UNMARKED = re.compile(r"[}\])>][ \n`]*+\Z")
 
-
-def may_hold_call(text: str) -> bool:
-    return _ends_like_call(text) or bool(_SUSPECT.search(text))
-
-
-def _ends_like_call(text: str) -> bool:
-    return text.rstrip(" \n`").endswith(("}", "]", ")", ">"))
+# Text that this does not match holds no call.
+SUSPECT = re.compile(rf"{_OPENER.pattern}|{END_CALL}|\A{_BARE.pattern}|{_END_OF_UNMARKED.pattern}")
 
 
 def split_thinking(text: str, tag: str = "think") -> tuple[str, str]:
@@ -171,7 +166,7 @@ def _find_leak(text: str, tools: Sequence[ToolSpec]) -> tuple[int, str] | None:
 def _find_unmarked(text: str, prose: str, tools: Sequence[ToolSpec]) -> tuple[int, str] | None:
     """Find a call to a known tool that has no opener, is not quoted, and has no words after it."""
     names = {tool.name for tool in tools}
-    heads = _UNMARKED.finditer(text) if _ends_like_call(text) else ()
+    heads = _UNMARKED.finditer(text) if _END_OF_UNMARKED.search(text) else ()
     for head in heads:
         name = next(filter(None, head.groups()))
         is_quoted = prose[head.start()] != text[head.start()]

@@ -92,14 +92,14 @@ class Client:
 
     async def escape_special_tokens(self, request: Request) -> Request:
         """Put a zero-width space in each special token, or a result could forge a user's turn."""
-        text = msgspec.json.encode(request.replace(cache={})).decode()
+        text = msgspec.json.encode(request.replace(cache={}, on_reasoning=None)).decode()
         suspects = set(_LIKE_A_SPECIAL_TOKEN.findall(text))
         if not suspects:
             return request
         found = await self._post("/tokenize", {"content": "\n".join(suspects), "with_pieces": True})
         for special in suspects & {str(token["piece"]) for token in found["tokens"]}:
             text = text.replace(special, f"{special[0]}\u200b{special[1:]}")
-        return msgspec.json.decode(text, type=Request)
+        return msgspec.json.decode(text, type=Request).replace(on_reasoning=request.on_reasoning)
 
     async def _post(self, path: str, body: Json) -> Any:
         headers = {"Authorization": f"Bearer {self.engine.key}"}
