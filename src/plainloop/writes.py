@@ -164,11 +164,8 @@ def _is_resumed_node(run: Run, call: ValidatedCall, write: CallRecord) -> bool:
 async def _repeat_of_a_success(
     run: Run, call: ValidatedCall, write: CallRecord
 ) -> CallFinished | Hold | None:
-    if not call.state.by_model:  # a graph's own cycle is meant, and no model is there to be told
-        is_meant = write.run_id == run.state.id and (
-            not await _lacks_result(run, write) or _is_resumed_node(run, call, write)
-        )
-        return None if is_meant else Hold(write.attempt, MAY_HAVE_HAPPENED)
+    if not call.state.by_model:
+        return await _repeat_by_a_graph(run, call, write)
     if _was_told(run.above[0].state if call.state.is_scripted else run.state, write):
         return Hold(write.attempt, Cause("insists"))
     text = ALREADY_STARTED if await _lacks_result(run, write) else ALREADY_DONE
@@ -177,6 +174,34 @@ async def _repeat_of_a_success(
         text += f" These have succeeded since: {listed}. If that makes it necessary, make the call"
         text += " again, and a person will be asked."
     return call.result(text, "already_done", repeats=write.attempt)
+
+
+async def _repeat_by_a_graph(
+    run: Run, call: ValidatedCall, write: CallRecord
+) -> CallFinished | Hold | None:
+    """Let a graph's own cycle go on, but not its retry of what it took for a failure."""
+    hold = Hold(write.attempt, MAY_HAVE_HAPPENED)
+    if write.run_id != run.state.id:
+        return hold
+    if await _lacks_result(run, write):
+        return None if _is_resumed_node(run, call, write) else hold
+    if not _failed_at_first(run.state, write):
+        return None
+    if not (call.state.asked and call.state.asked.held_by_doubt):
+        return hold
+    # No model is there to be told, so the retry gets the result that the doubt has come to.
+    result = run.state.calls[write.call_id].finished
+    assert result
+    return result.replace(call_id=call.call.id, status="runtime", repeats=write.attempt)
+
+
+def _failed_at_first(state: State, write: CallRecord) -> bool:
+    """Tell whether a write of this run failed in doubt, before a person decided about it."""
+    call = state.calls[write.call_id]
+    if not (call.asked or call.reopened):
+        return False
+    results = (each for each in state.events if isinstance(each, CallFinished))
+    return any(each.call_id == write.call_id and each.maybe_applied for each in results)
 
 
 async def _lacks_result(run: Run, write: CallRecord) -> bool:
@@ -223,7 +248,8 @@ async def _with_idempotency_key(
         return call
     last = same[0]
     if last.status == "returned":
-        if call.tool.once is False or (not call.state.by_model and last.run_id == run.state.id):
+        is_cycle = not call.state.by_model and last.run_id == run.state.id
+        if call.tool.once is False or (is_cycle and not _failed_at_first(run.state, last)):
             return call
         since = await run.config.journal.writes_since(last.conversation, last.at)
         if any(w.name == last.name and w.signature != last.signature for w in since):

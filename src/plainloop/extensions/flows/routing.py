@@ -14,6 +14,7 @@ from plainloop._util.redaction import describe
 from plainloop._util.text import head
 from plainloop.errors import SetupError, Stop
 from plainloop.events import (
+    Asked,
     CallFinished,
     CallStarted,
     Compacted,
@@ -33,6 +34,7 @@ from plainloop.models.model import Model
 from plainloop.prompt import Instructions
 from plainloop.run import Extension, Run
 from plainloop.runs.config import Definition
+from plainloop.state import settled_result
 from plainloop.tools.schema import Output
 from plainloop.tools.tool import Tool, tool
 
@@ -46,25 +48,46 @@ class Position:
     """Where a run is in its graph."""
 
     routed: Routed | None = None  # the latest turn
-    turn_results: dict[str, CallFinished] = field(default_factory=dict)  # its calls', by id
+    turn_results: dict[str, CallFinished] = field(default_factory=dict)  # of `last_turn`, by id
     node_results: dict[str, CallFinished] = field(default_factory=dict)  # oldest first
     visits: Counter[tuple[str, Stage]] = field(default_factory=Counter)
+    last_turn: Routed | None = None  # the latest with calls, which a stop does not replace
+    doubts: dict[str, Call] = field(default_factory=dict)  # that turn's, by the id of the item
     has_unread: bool = False  # a message has come, and no model or approver has acted since
     model_calls: set[str] = field(default_factory=set)  # those of this turn that ask a model
     outdated: set[str] = field(default_factory=set)  # those that had finished before a message
 
     def apply(self, event: Event) -> None:
         self._track_messages(event)
-        if isinstance(event, Routed):
-            self.routed = event
-            self.turn_results = {}
-            self.visits.update(event.stages)
-            if not event.calls:  # the flow stops here, and whoever resumes it allows more visits
+        match event:
+            case Routed(calls=()):  # the flow stops here, and whoever resumes it allows more visits
+                self.routed = event
                 self.visits.clear()
-        elif isinstance(event, CallFinished) and self.routed:
-            self.turn_results[event.call_id] = event
-            if all(call.id in self.turn_results for call in reversed(self.routed.calls)):
-                self._turn_finished(self.routed)
+            case Routed():
+                self.routed = self.last_turn = event
+                self.turn_results, self.doubts = {}, {}
+                self.visits.update(event.stages)
+            case CallFinished():
+                self._call_finished(event)
+            case Asked(kind="in_doubt") if self.last_turn:
+                for call in self.last_turn.calls:
+                    if call.id == event.call_id:
+                        self.doubts[event.id] = call
+            case Decided(verdict="settled") if event.id in self.doubts:
+                call = self.doubts[event.id]
+                if call.id in self.turn_results:  # or else a CallFinished is still to come
+                    self._call_finished(settled_result(call, event))
+
+    def _call_finished(self, result: CallFinished) -> None:
+        turn = self.last_turn
+        if turn is None:
+            return
+        # A write that had failed in doubt has gone through, so its node is not tried again.
+        if result.ok and result.call_id in self.turn_results:
+            self.routed = turn
+        self.turn_results[result.call_id] = result
+        if all(call.id in self.turn_results for call in reversed(turn.calls)):
+            self._turn_finished(turn)
 
     def ignores_a_message(self, node: str) -> bool:
         """Tell whether a node's work would rest only on what was decided before a message."""
@@ -75,7 +98,7 @@ class Position:
 
     def _track_messages(self, event: Event) -> None:
         match event:
-            case Routed():
+            case Routed() if event.calls:
                 self.model_calls, self.outdated = set(), set()
             case Received():
                 self.has_unread = True
