@@ -322,6 +322,13 @@ def test_a_write_that_could_reach_something_real_is_refused(make_deps, writes, p
     assert not agent.model.requests
 
 
+def test_a_write_under_an_agent_with_its_own_deps_is_refused():
+    clerk = Agent(name="clerk", tools=[Agent(name="junior", tools=[export])], deps=REAL)
+    state = StateCheck(lambda case: [], writes=["export"], check=print)
+    with pytest.raises(SetupError, match="the deps of clerk"):
+        evaluate(agent_with("Ok", tools=[clerk]), [{"goal": "Go"}], state=state)
+
+
 APP = """
 from plainloop import Agent, Context
 from plainloop.evals import StateCheck

@@ -7,7 +7,7 @@ from plainloop._util.aio import call_either
 from plainloop._util.redaction import describe
 from plainloop.errors import SetupError
 from plainloop.evals.cases import Case
-from plainloop.runs.config import Definition
+from plainloop.runs.config import Definition, members_of
 from plainloop.tools import signature
 from plainloop.tools.tool import Tool, tool
 from plainloop.tools.toolset import Toolset
@@ -74,12 +74,12 @@ class StateCheck:
 
     def check_team(self, team: Sequence[tuple[Definition, Toolset]]) -> None:
         """Refuse a named write that could reach anything but the throwaway deps."""
-        lead = team[0][0]
+        owners = _owners_of_deps(team)
         for member, toolset in team:
             for name in sorted(self.writes & toolset.tools.keys()):
-                if member is not lead and member.deps is not None:
+                if owner := owners.get(member):
                     raise SetupError(
-                        f"{name} would run against the deps of {member.name}, which are not made "
+                        f"{name} would run against the deps of {owner.name}, which are not made "
                         "anew for each run: let that agent inherit its deps, or leave the tool out."
                     )
                 if not (callable(member.tools) or _takes_context(toolset.tools[name])):
@@ -87,6 +87,20 @@ class StateCheck:
                         f"{name} takes no Context, so it cannot reach the deps of a run, and would "
                         "change something real: have it work on context.deps, or leave it out."
                     )
+
+
+def _owners_of_deps(team: Sequence[tuple[Definition, Toolset]]) -> dict[Definition, Definition]:
+    """Find whose deps each member gets, where those are not the lead's."""
+    toolsets = dict(team)
+    owners = {member: member for member, _ in team[1:] if member.deps is not None}
+    waiting = list(owners)
+    while waiting:
+        member = waiting.pop()
+        for heir in members_of(toolsets[member]):
+            if heir in toolsets and heir not in owners and heir is not team[0][0]:
+                owners[heir] = owners[member]
+                waiting.append(heir)
+    return owners
 
 
 def _takes_context(named: Tool) -> bool:
