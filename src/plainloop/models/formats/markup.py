@@ -172,7 +172,8 @@ def _find_unmarked(text: str, prose: str, tools: Sequence[ToolSpec]) -> tuple[in
         is_quoted = prose[head.start()] != text[head.start()]
         if name in names and not is_quoted:
             is_last = not _NEW_PARAGRAPH.search(text, head.end())
-            return (head.start(), name) if is_last else None
+            is_inside_data = text.count("{", 0, head.start()) > text.count("}", 0, head.start())
+            return (head.start(), name) if is_last and not is_inside_data else None
     return None
 
 
