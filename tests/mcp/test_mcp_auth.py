@@ -148,6 +148,7 @@ def test_a_person_who_refuses_is_asked_once(bank):
 SCENARIOS = [
     "auth/metadata-default",
     "auth/scope-step-up",
+    "auth/pre-registration",
     "auth/iss-wrong-issuer",
     "auth/resource-mismatch",
     "sep-2322-client-request-state",

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mcp_bank import ledger, serving
+from stores import either_store, postgres_server, postgres_url  # noqa: F401
 
 from plainloop import MCP, Agent, CallFinished, CodeMode, ToolError
 from plainloop.evals import replay
@@ -48,6 +49,7 @@ def answer(agent, result, value):
     return agent.resume(result.id, results={result.pending[0]: value})
 
 
+@pytest.mark.usefixtures("either_store")
 def test_a_form_is_filled_in_by_messages_with_a_restart_after_each(url, agent_with):
     def say(text, *replies):
         agent = agent_with(url, *replies)
@@ -119,6 +121,29 @@ def test_an_older_protocols_calls_stay_open_and_each_gets_its_own_answer(agent_w
     assert "to Li." in str(first) and "to Wu." in str(second)
     assert answer(agent, second, "取消").outcome == answer(agent, first, "0042").outcome == "done"
     assert ledger() == ["began Li", "began Wu", "Wu decline", "Li 0042"]
+
+
+def test_a_modern_process_takes_the_answer_after_its_own_restart(agent_with):
+    agent = agent_with(STDIO, PAY, protocol="modern")
+    asked = agent.run("Pay Li.")
+    agent.close()
+    assert answer(agent, asked, {"amount": 7}).pending == []
+    assert ledger() == ["Li 7 slow"]
+
+
+def test_a_state_that_the_server_has_forgotten_fails_the_call(url, agent_with):
+    asked = agent_with(url, PAY, untrusted=False).run("Pay Li.")
+    with serving() as (_, other_url):
+        agent = agent_with(other_url, PAY, untrusted=False)
+        again = answer(agent, asked, {"amount": 7})
+    assert "stopped after the server's question" in outcomes(agent, again)[0].text
+    assert ([item.kind for item in again.pending], ledger()) == (["approval"], [])
+
+
+def test_an_open_call_over_http(url, agent_with):
+    agent = agent_with(url, call("transfer", to="Li"), protocol="legacy")
+    assert answer(agent, agent.run("Pay Li."), "0042").outcome == "done"
+    assert ledger() == ["began Li", "Li 0042"]
 
 
 def test_an_open_call_that_a_restart_has_lost_is_a_doubt_and_is_not_sent_again(agent_with):

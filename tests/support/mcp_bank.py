@@ -22,6 +22,7 @@ from mcp.server.auth.provider import (
 )
 from mcp.server.auth.settings import AuthSettings, ClientRegistrationOptions
 from mcp.server.mcpserver import Context, Elicit, MCPServer, Resolve
+from mcp.server.request_state import RequestStateSecurity
 from mcp.shared.auth import OAuthToken
 from pydantic import BaseModel, Field
 
@@ -163,4 +164,4 @@ def serving(authority=None):
 
 
 if __name__ == "__main__":
-    bank().run()
+    bank(request_state_security=RequestStateSecurity(keys=[b"k" * 32])).run()

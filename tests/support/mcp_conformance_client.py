@@ -7,6 +7,8 @@ import sys
 import urllib.request
 import webbrowser
 
+from mcp.client.oauth import BrowserAuth, RegisteredClient, ServerSettings
+
 from plainloop import MCP, Agent
 from plainloop.testing import ScriptedModel, call
 
@@ -23,12 +25,26 @@ def stay_on_loopback(event, arguments):
         raise OSError(f"{arguments[0]} is not on loopback")
 
 
+def auth_for(scenario, url):
+    if scenario == "auth/pre-registration":
+        given = json.loads(os.environ["MCP_CONFORMANCE_CONTEXT"])
+        issuer = asyncio.run(
+            BrowserAuth("test").for_server(url).discover()
+        ).authorization_server.issuer
+        client = RegisteredClient(
+            issuer=issuer, client_id=given["client_id"], client_secret=given["client_secret"]
+        )
+        return BrowserAuth("test", server_settings={url: ServerSettings(client=client)})
+    return "oauth" if scenario.startswith("auth/") else None
+
+
 if __name__ == "__main__":
     sys.addaudithook(stay_on_loopback)
     webbrowser.open = visit
-    signs_in = os.environ["MCP_CONFORMANCE_SCENARIO"].startswith("auth/")
-    source = MCP(sys.argv[-1], auth="oauth" if signs_in else None)
-    calls = [call(each.name) for each in asyncio.run(source.list_tools())]
+    url = sys.argv[-1]
+    source = MCP(url, auth=auth_for(os.environ["MCP_CONFORMANCE_SCENARIO"], url))
+    tools = asyncio.run(source.list_tools())
+    calls = [call(each.name, **dict.fromkeys(each.schema.get("required", ()), 1)) for each in tools]
     agent = Agent(ScriptedModel([*calls, "Done."]), tools=[source.marked(untrusted=False)])
     result = agent.run("Go.")
     while questions := [item for item in result.pending if item.kind == "question"]:

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from yarl import URL
@@ -19,6 +19,7 @@ from plainloop.errors import SetupError
 from plainloop.mcp.placeholders import Placeholders
 
 Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Mapping[str, Any]
+Protocol = Literal["modern", "legacy"]  # from 2026-07-28 on, and before it
 
 log = logging.getLogger("plainloop")
 
@@ -32,6 +33,7 @@ _TOKEN = re.compile(r"(?=.*\d)(?=.*[a-zA-Z])[\w+=-]{16,}", re.ASCII)
 class Entry(msgspec.Struct):
     name: str
     connect_timeout: float
+    protocol: Protocol | None = None  # the one to try first
     command: str = ""
     args: list[str | int] = []
     env: dict[str, str | int | float | bool] = {}
@@ -53,16 +55,20 @@ class Entry(msgspec.Struct):
 
 
 def read_entries(
-    source: Source, headers: Mapping[str, str] | None, env: Mapping[str, str] | None, timeout: float
+    source: Source,
+    *,
+    headers: Mapping[str, str] | None,
+    env: Mapping[str, str] | None,
+    timeout: float,
+    protocol: Protocol | None,
 ) -> list[Entry]:
     """Read the servers that a source names, and conceal their secrets."""
     entries = []
     for name, given in _servers(source, env or {}).items():
         try:
             url = given.get("url") or given.get("serverUrl") or given.get("httpUrl") or ""
-            entry = msgspec.convert(
-                given | {"name": name, "url": url, "connect_timeout": timeout}, Entry
-            )
+            ours = {"name": name, "url": url, "connect_timeout": timeout, "protocol": protocol}
+            entry = msgspec.convert(given | ours, Entry)
             if not (entry.command or URL(entry.url).host):
                 raise ValueError('it needs a "command" or an http(s) "url"')
         except ValueError as error:

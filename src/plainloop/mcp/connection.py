@@ -166,17 +166,15 @@ class Connection:
         _open.discard(self)
 
     async def _negotiate(self, stderr: IO[str]) -> None:
-        """Try the older handshake first, since older processes crash on the newer one's probe."""
-        try:
-            await self._serve(stderr, "auto" if self._entry.type == "http" else "legacy")
-        except Exception as error:
-            if (
-                self._client
-                or self._entry.type == "http"
-                or type(_first_error(error)) is not MCPError
-            ):
-                raise
-            await self._serve(stderr, "auto")
+        """Agree on a protocol. The older goes first for a process, which a probe may crash."""
+        usual = "modern" if self._entry.type == "http" else "legacy"
+        if (self._entry.protocol or usual) == "legacy":
+            try:
+                await self._serve(stderr, "legacy")
+            except Exception as error:
+                if self._client or type(_first_error(error)) is not MCPError:
+                    raise
+        await self._serve(stderr, "auto")
 
     async def _serve(self, stderr: IO[str], mode: str) -> None:
         """Connect, and stay connected until the scope is cancelled."""

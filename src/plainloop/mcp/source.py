@@ -16,7 +16,7 @@ from plainloop._util.redaction import redact
 from plainloop._util.text import head, printable
 from plainloop.errors import SetupError, missing_extra
 from plainloop.mcp.accounts import Auth, check_auth
-from plainloop.mcp.config import Source, read_entries
+from plainloop.mcp.config import Protocol, Source, read_entries
 from plainloop.tools.context import NO_RUN, Context
 from plainloop.tools.sources import Offer
 from plainloop.tools.tool import Marks, Tool
@@ -46,6 +46,7 @@ class MCP:
         headers: Sent to a URL.
         env: Given to a command, which inherits little but PATH and HOME.
         connect_timeout: Seconds in which a server must start and list its tools.
+        protocol: Which to try first: "modern" is the default for HTTP, and else "legacy".
         marks: Those of `tool`, for every tool. Unmarked, each is an untrusted write.
     """
 
@@ -60,13 +61,21 @@ class MCP:
         headers: Mapping[str, str] | None = None,
         env: Mapping[str, str] | None = None,
         connect_timeout: float = 30,
+        protocol: Protocol | None = None,
         **marks: Unpack[Marks],
     ) -> None:
         check_auth(auth)
         self._auth = auth
         self._only = None if only is None else [only] if isinstance(only, str) else list(only)
         self._prefix, self._trust_hints = prefix, trust_hints
-        self._read = functools.partial(read_entries, server, headers, env, connect_timeout)
+        self._read = functools.partial(
+            read_entries,
+            server,
+            headers=headers,
+            env=env,
+            timeout=connect_timeout,
+            protocol=protocol,
+        )
         self._marks: list[tuple[tuple[str, ...], Marks]] = [((), marks)]
         self._servers: list[Server] = []  # shared with marked copies
         self._names_seen: set[str] = set()
