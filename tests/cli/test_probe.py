@@ -280,6 +280,8 @@ def test_options_reach_the_request(probe, provider):
         r"\\files\ann\model.gguf",
         "~/ann/model.gguf",
         "org-AbCdEfGh",
+        "acct_12345678",
+        "2100456789",
         "arn:aws:iam::123456789012:user/ann",
         "projects/acme-prod/locations/us",
     ],
