@@ -33,6 +33,12 @@ def ask(request):
     return answer
 
 
+def test_an_answer_after_half_a_thought_comes_once(serve, shop, provider, ask):
+    pieces = [delta(content=text) for text in ("Hm.\n", "</think>\n\n", "It is 149.")]
+    provider.say(sse(*pieces, delta("stop")))
+    assert ask(serve(shop.agent())).choices[0].message.content.count("It is 149.") == 1
+
+
 def test_a_conversation_with_a_system_message(serve, shop, provider, ask):
     provider.say(call("lookup", order_id="A"), "订单金额是 149 元。")
     messages = [

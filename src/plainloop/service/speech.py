@@ -57,7 +57,9 @@ class Speech:
     def finish(self, answer: str) -> str:
         """Return what the client still lacks of the run's last words."""
         self._take_stock()
-        rest = self._advance_to(answer)
+        # A thought with no opening tag streams before the answer, in the same reply.
+        was_said = self._has_spoken and self._paragraph.endswith(f"\n{answer}")
+        rest = "" if was_said else self._advance_to(answer)
         self.is_void |= self._is_broken_off
         return rest
 
