@@ -17,8 +17,8 @@ _PRIVATE = {
     rf"\b([\w-]+\.)+({_DOMAINS})\b(?![-.]\w)(:\d+)?|\b[a-z][\w.-]*:\d{{2,5}}\b(?![-.]\w)": "[host]",
     # Providers quote part of a key that they refuse.
     r"[\w-]*\*{3,}[\w-]*|\b(sk|gsk|xai|org|proj)[-_][\w.-]{6,}|(?<=bearer )\S+": "[key]",
-    r"\b(acct|account|user|team|ak)[-_][a-z]*\d[\w-]{4,}|\b\d{10,}\b": "[id]",
     r"\b[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\b|[\w-]*(?=[a-z]*\d)[a-z0-9]{16,}[\w-]*": "[id]",
+    r"\b(acct|account|user|team|ak)[-_][a-z]*\d[\w-]{4,}|\b\d{10,}\b": "[id]",
 }
 
 
