@@ -83,6 +83,16 @@ def test_each_framing_is_read_and_the_next_request_works(server, line):
         assert [agent.run("Hi").answer for _ in range(2)] == ["你好", "你好"]
 
 
+@pytest.mark.parametrize("name", ["m", "openai:m", "anthropic:m"])
+@pytest.mark.parametrize(
+    "body", [[{"error": {"message": "No credit."}}], {"error": "Denied", "message": "No credit."}]
+)
+def test_an_error_with_status_200_keeps_its_cause(server, name, body):
+    server.script.append(response(json.dumps(body).encode()))
+    model = Model(name, base_url=f"http://{server.address}/v1", api_key="unused", retries=0)
+    assert "No credit." in Agent(model).run("Hi").summary
+
+
 def test_a_connection_is_kept_through_a_refusal(server):
     busy = response(b"{}", "429 Too Many Requests", "Retry-After: 0\r\n")
     with agent_for(server, response(), busy, response(), retries=1) as agent:

@@ -139,6 +139,7 @@ REPEATS = {
     "a new id for each piece": [piece("find", X[:4], **A), piece("find", X[4:], index=0, id="b")],
     "opens with an empty string": [piece("find", '""', **A), piece(None, X, **A)],
     "the name comes last": [piece(None, X, index=0), piece("find", "", **A)],
+    "an index in quotes": [piece("find", X[:4], index="0"), piece(None, X[4:], index="0")],
     "the older form": [delta(function_call={"name": "find", "arguments": X})],
 }
 

@@ -90,6 +90,8 @@ class Reader(ABC):
             value = json.loads(
                 data.decode(errors="replace"), parse_float=_finite, parse_constant=_finite
             )
+        if isinstance(value, list):  # no reply is one, but Google's errors are
+            raise self.failure(value)
         text = json.dumps(value, ensure_ascii=False)
         text = _CLOSING_HALF.sub(lambda half: self._open_half + half[0], text, count=1)
         self._open_half = "".join(_OPEN_HALF.findall(text)[-1:])

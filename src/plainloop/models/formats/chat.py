@@ -148,7 +148,7 @@ class _Function(msgspec.Struct):
 
 
 class _ToolCall(msgspec.Struct):
-    index: int | None = None
+    index: int | str | None = None
     id: str | int | None = None
     function: _Function | None = None
     extra_content: Any = None
@@ -177,6 +177,7 @@ class _Chunk(msgspec.Struct):
     choices: list[_Choice] | None = None
     usage: Json | None = None
     error: Any = None
+    message: Any = None  # of an error that is only a label
     base_resp: Json | None = None  # where MiniMax puts its errors
 
 
@@ -186,7 +187,7 @@ _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 class _PartialCall:
     """The pieces of one call, as a stream has sent them so far."""
 
-    def __init__(self, index: int | None) -> None:
+    def __init__(self, index: int | str | None) -> None:
         self.index = index
         self.id = ""
         self.name = ""
@@ -255,7 +256,7 @@ class _ChatReader(Reader):
         super().__init__(wire, on_text)
         self._text: list[str] = []
         self._calls: list[_PartialCall] = []
-        self._by_index: dict[int | None, _PartialCall] = {}
+        self._by_index: dict[int | str | None, _PartialCall] = {}
         self._reasoning: dict[str, list[str]] = {}  # the pieces of each field
         self._details: list[Json] = []
         self._state: dict[str, list[str]] = {}  # the pieces of Mistral's thinking chunk
@@ -283,6 +284,8 @@ class _ChatReader(Reader):
 
     def _add_chunk(self, chunk: _Chunk) -> None:
         self._usage = chunk.usage or self._usage
+        if chunk.error and chunk.message and isinstance(chunk.error, str):
+            raise self.failure({"error": chunk.error, "message": chunk.message})
         if chunk.error or (chunk.base_resp and chunk.base_resp.get("status_code")):
             raise self.failure(chunk.error or chunk.base_resp)
         for choice in chunk.choices or ():

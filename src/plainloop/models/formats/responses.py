@@ -125,7 +125,8 @@ class _ResponsesReader(Reader):
     def _end(self, response: Json) -> None:
         if response.get("error") or response.keys().isdisjoint(("output", "status")):
             self.begun |= bool(response.get("output"))
-            raise self.failure(response.get("error") or response)
+            error = response.get("error")
+            raise self.failure(error if isinstance(error, dict) else response)
         if response.get("status", "completed") in ("completed", "incomplete"):
             self._response = response
 
