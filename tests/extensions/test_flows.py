@@ -3,7 +3,7 @@ import threading
 import pytest
 from provider import call
 
-from plainloop import Agent, Flow, Node, SetupError, TextDelta, ToolError, tool
+from plainloop import Agent, Call, Flow, Node, SetupError, TextDelta, ToolError, tool
 from plainloop.testing import ScriptedModel
 
 
@@ -222,3 +222,19 @@ def test_an_old_thread_keeps_what_a_node_is_shown_and_drops_the_rest(provider):
     Flow(Node("answer", Agent(provider.model()))).run("And now?", thread="t")
     shown = str(provider.requests[0])
     assert [turn for turn in range(130) if f"turn {turn}." in shown] == list(range(120, 130))
+
+
+def test_a_guard_refuses_a_nodes_call():
+    paid = []
+
+    def pay(goal: str) -> str:
+        paid.append(goal)
+        return "Paid."
+
+    def no_payments(made, context):
+        if made.name == "pay":
+            raise ToolError("Not today.")
+
+    nodes = Node("pay", pay, on_failure="sorry"), Node("sorry", lambda: "Sorry.", read_only=True)
+    assert Flow(*nodes, guard={Call: no_payments}).run("Pay me").answer == "Sorry."
+    assert paid == []

@@ -281,3 +281,12 @@ def test_a_mistake_is_refused_and_stores_nothing(mistake):
     with pytest.raises(SetupError):
         mistake()
     assert Memory().facts() == []
+
+
+def test_a_memory_serves_an_async_block():
+    async def remember():
+        async with Memory("facts.db") as memory:
+            await memory.aremember("Likes tea.")
+
+    asyncio.run(remember())
+    assert [fact.text for fact in Memory("facts.db").facts()] == ["Likes tea."]

@@ -163,6 +163,12 @@ class Memory:
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.aclose()
+
     async def _search(
         self, query: str, count: int, user: str | None, *, only_relevant: bool
     ) -> list[Fact]:

@@ -28,6 +28,7 @@ from plainloop.events import (
 )
 from plainloop.extensions.flows.graph import Graph, Node
 from plainloop.extensions.subagents import Delegate
+from plainloop.guards import guard_calls
 from plainloop.journal import open_journal
 from plainloop.messages import Call, Json, Message, safe_name
 from plainloop.models.model import Model
@@ -197,14 +198,17 @@ class Router(Extension[Position]):
                 raise Stop(failure, "asked")
             raise Stop(f"The node {spent[0]} has had all of its visits.", "repeating")
         if ready:
-            calls = [self._call(run, name, stage, filled.get(name)) for name, stage in ready]
+            chosen = [self._call(run, name, stage, filled.get(name)) for name, stage in ready]
+            calls, refusals = await guard_calls(run.config.guards, chosen, run.context)
             later = tuple(each for each in waiting if each in held)
             overtaken = [
                 call.id
                 for (name, _), call in zip(ready, calls, strict=True)
                 if position.ignores_a_message(name)
             ]
-            routed = Routed(calls=tuple(calls), stages=tuple(ready), waiting=later, edges=edges)
+            routed = Routed(
+                calls=calls, refusals=refusals, stages=tuple(ready), waiting=later, edges=edges
+            )
             run.record(routed.replace(overtaken=tuple(overtaken)))
             return True
         last = next(reversed(position.node_results.values()))
