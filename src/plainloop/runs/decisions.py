@@ -116,12 +116,24 @@ def ripe_waits(top: State, mail: list[Mail]) -> list[State]:
     ]
 
 
+def _interrupted_reruns(top: State) -> list[Decision]:
+    """Find the doubts that were approved in a closed run, whose process died before they ran."""
+    found = []
+    for _, state, call in top.walk():
+        is_to_run = call.reopened and not (call.finished or call.in_doubt)
+        if call.decided and is_to_run and state.closed and not state.ended:
+            found.append(Decision(state, call, call.decided))
+    return found
+
+
 async def team_of(run: Run) -> dict[State, Run]:
     """Configure the run's sub-agents that are unfinished or hold an open item."""
     runs = {run.state: run}
     for _, state, call in run.state.walk():
         child = call.child
-        if not (child and state in runs and (not call.finished or child.has_items())):
+        if not (child and state in runs):
+            continue
+        if call.finished and not (child.has_items() or _interrupted_reruns(child)):
             continue
         parent = runs[state]
         tool = parent.tool_of(call)
@@ -166,6 +178,8 @@ async def record_decisions(runs: dict[State, Run], decisions: list[Decision]) ->
     journal = top.config.journal
     ripe = ripe_waits(top.state, await journal.mail(top.state.id))
     await _record_in(top, decisions)
+    # No parent's loop goes back to a closed sub-agent. These are on record, and only carried out.
+    decisions = [*decisions, *_interrupted_reruns(top.state)]
     for state in dict.fromkeys([*(decision.state for decision in decisions), *ripe]):
         if state is not top.state:
             await _record_in_sub_agent(runs[state], decisions)
