@@ -1,12 +1,13 @@
 """What a wait means for the writes around it: on later turns, after a timeout, after a message."""
 
+import contextlib
 from datetime import timedelta
 
 import pytest
 from brain import Bank, Obedient, orders
 from stores import *  # noqa: F403
 
-from plainloop import Agent, CodeMode, Flow, Node, SetupError, Wait, tool
+from plainloop import Agent, CodeMode, Flow, Node, SetupError, StoreError, Wait, tool
 from plainloop.evals import replay
 from plainloop.testing import ScriptedModel, call
 from plainloop.writes import ALREADY_DONE, ALREADY_STARTED
@@ -154,3 +155,27 @@ def test_a_mistake_does_not_pass_for_an_empty_inbox():
         Bank().agent().pending(approver="admin")
     with pytest.raises(SetupError, match="notify must be a function"):
         Bank().agent(notify="https://example.com/hook")
+
+
+def test_replay_refuses_a_list_of_runs_in_words():
+    with pytest.raises(SetupError, match="not as a list"):
+        replay(Bank().agent(), ["16f464bd3afda774"])
+
+
+@pytest.mark.parametrize("commits", range(6))
+def test_an_approved_doubt_of_a_finished_sub_agent_runs_after_a_crash(commits, monkeypatch):
+    bank = Bank(TimeoutError())
+    agent = Agent(bank.model, tools=[bank.agent(name="clerk")])
+    done = agent.run(orders(call("clerk", task=orders(REFUND))))
+    append, left = agent.journal.append, iter(range(commits))
+
+    async def append_or_die(*arguments, **options):
+        if next(left, None) is None:
+            raise StoreError("The process has died.")
+        await append(*arguments, **options)
+
+    with monkeypatch.context() as patch, contextlib.suppress(StoreError):
+        patch.setattr(agent.journal, "append", append_or_die)
+        agent.resume(done.id, approve=done.pending)
+    assert agent.resume(done.id, approve=done.pending).outcome == "done"
+    assert bank.paid == ["A", "A"]

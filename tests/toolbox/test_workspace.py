@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from provider import call
 
-from plainloop import Agent, SetupError, ToolSearch, toolbox
+from plainloop import Agent, Flow, Node, SetupError, ToolSearch, toolbox
 from plainloop.service import RunService
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap is for Linux")
@@ -153,4 +153,6 @@ def test_a_server_refuses_one_folder_for_everyone_unless_told(provider):
     for given in (tools, [ToolSearch(tools)], [member]):
         with pytest.raises(SetupError, match="shared=True"):
             RunService(Agent(provider.model(), tools=given))
+    with pytest.raises(SetupError, match="shared=True"):
+        RunService(Flow(Node("code", member)))
     RunService(Agent(provider.model(), tools=toolbox.workspace("work", shared=True)))

@@ -69,6 +69,9 @@ def _without_file_names(event: StoredEvent) -> StoredEvent:
 
 async def recordings_of(journal: Journal, run: File) -> list[Recording]:
     """Read the run that has this id, or all the runs of this exported file."""
+    if not isinstance(run, str | os.PathLike):
+        given = type(run).__name__
+        raise SetupError(f"Give each run as an id or a file of its own, not as a {given}.")
     if not (isinstance(run, str) and run.isalnum()) or os.path.isfile(run):
         return _recordings_in(run)
     try:

@@ -10,15 +10,21 @@ from plainloop.tools.tool import Tool
 
 def check_fit_to_serve(agent: Definition) -> None:
     """Raise SetupError for such a tool. One that is made anew for each run refuses its calls."""
-    for each in _tools_in(agent.tools):
+    for each in _tools_of(agent):
         if each.not_for_serving:
             raise SetupError(each.not_for_serving)
+
+
+def _tools_of(agent: Definition) -> Iterator[Tool]:
+    yield from _tools_in(agent.tools)
+    for extension in agent.extensions:  # such as a flow's nodes
+        yield from _tools_in(extension.tools)
 
 
 def _tools_in(given: object) -> Iterator[Tool]:
     for each in given if isinstance(given, Iterable) else ():
         if isinstance(each, AgentTool):
-            yield from _tools_in(each.agent.tools)
+            yield from _tools_of(each.agent)
         elif isinstance(each, Wrapper):
             yield from _tools_in(each.given)
         elif isinstance(each, Tool):
