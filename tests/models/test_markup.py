@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from plainloop import Agent, tool
 from plainloop.events import TextDelta
+from plainloop.models.formats import markup
 from plainloop.models.formats.markup import TextFilter
 
 ARGUMENTS = json.dumps({"part": "007", "count": 3})
@@ -140,3 +141,12 @@ def test_a_stream_without_calls_loses_no_text(pieces):
         text_filter.feed(piece)
     text_filter.flush()
     assert "".join(passed) == "".join(pieces)
+
+
+@pytest.mark.parametrize("opener", markup._OPENERS)
+def test_no_opener_passes_the_stream_filter(opener):
+    shown = []
+    stream = markup.TextFilter(shown.append)
+    for piece in ("Let me look that up for you. ", opener, "find"):
+        stream.feed(piece)
+    assert shown == ["Let me look that up for you. "]

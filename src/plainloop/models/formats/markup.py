@@ -51,6 +51,7 @@ _OPENERS = (
 _OPENER = re.compile("|".join(map(re.escape, _OPENERS)))
 _OPENER_STARTS = {opener[:end] for opener in _OPENERS for end in range(1, len(opener))}
 _LONGEST_OPENER = max(map(len, _OPENERS))
+_SIGN_OF_OPENER = re.compile(r"[<\[`=✿]")  # each opener holds one, and most text has none
 _CLOSER = re.compile(
     r"</[\w:｜]*(?:tool_?calls?|function\w*|invoke|tool_use|DSML｜\w+)>"
     r"|<[|｜][\w▁]*(?:end|call)\w*[|｜]>|<tool_call\|>|<end_function_call>"
@@ -303,6 +304,9 @@ class TextFilter:
             self._step(rest)
 
     def _watching(self, text: str) -> None:
+        if text and not (self._held or _SIGN_OF_OPENER.search(text)):
+            self._on_text(text)
+            return
         text, self._held = self._held + text, ""
         if opener := _OPENER.search(text):
             self._step = self._suspect.append
