@@ -212,6 +212,8 @@ def test_the_server_fires_schedules_timers_and_failed_notifications(serve, store
     assert listed["started"] >= at.timestamp()
     assert api.get("/api/runs", params={"metadata": '{"seconds": 1}'}).json() == []
     assert api.get("/api/runs", params={"metadata": "["}).status_code == 400
+    distant = {"goal": "x", "at": "2099-01-01T00:00:00Z", "wait": True}
+    assert api.post("/api/runs", json=distant).status_code == 202
 
 
 @pytest.mark.parametrize("is_clock_coarse", [False, True])

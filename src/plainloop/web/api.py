@@ -163,8 +163,9 @@ async def start(context: RequestContext, body: Start) -> Response:
     )
     if body.stream:
         return event_stream(_frames(context, run, START))
-    view = await context.service.view(context.caller, run, wait=body.wait)
-    return json_response(view, 200 if body.wait else 202)
+    wait = body.wait and body.at is None  # a request cannot stay open for days
+    view = await context.service.view(context.caller, run, wait=wait)
+    return json_response(view, 200 if wait else 202)
 
 
 async def runs(context: RequestContext, asked: RunListing) -> list[Json]:
