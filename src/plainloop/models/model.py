@@ -162,7 +162,8 @@ class Model:
         stream = markup.TextFilter(on_text, wire.provider.think_tag) if on_text else None
         received = await self._send(wire, sent, stream.feed if stream else None)
         reply = received
-        if markup.SUSPECT.search(reply.text) and not _is_typed_answer(reply, request):
+        is_suspect = reply.text and any(find(reply.text) for find in markup.SIGNS_OF_CALL)
+        if is_suspect and not _is_typed_answer(reply, request):
             reply = markup.lift_calls(reply, request.tools, anywhere=in_text)
         if stream:
             stream.flush(had_calls=reply is not received)

@@ -103,8 +103,13 @@ _UNMARKED = re.compile(
 )
 _END_OF_UNMARKED = re.compile(r"[}\])>][ \n`]*+\Z")
 
-# Text that this does not match holds no call.
-SUSPECT = re.compile(rf"{_OPENER.pattern}|{END_CALL}|\A{_BARE.pattern}|{_END_OF_UNMARKED.pattern}")
+# Text that none of these match holds no call. As one pattern, they search six times slower.
+SIGNS_OF_CALL = (
+    _OPENER.search,
+    re.compile(END_CALL).search,
+    _BARE.match,
+    _END_OF_UNMARKED.search,
+)
 
 
 def split_thinking(text: str, tag: str = "think") -> tuple[str, str]:
