@@ -238,7 +238,7 @@ def test_building_an_agent_imports_no_heavy_part_and_touches_no_disk():
         "import sys, plainloop\n"
         "def f(a: int, b: list[str] | None = None): 'Do it.'\n"
         "plainloop.Agent('openai:gpt-5', tools=[f]); plainloop.Agent('local')\n"
-        "heavy = 'pydantic genai_prices numpy xllamacpp mcp starlette asyncpg'.split()\n"
+        "heavy = 'pydantic_core genai_prices numpy xllamacpp mcp starlette asyncpg'.split()\n"
         "print([name for name in heavy if name in sys.modules])"
     )
     assert (done.stdout, done.stderr, list(Path().iterdir())) == ("[]\n", "", [])

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import msgspec
-import pydantic_core
 
 from plainloop._util.json_repair import parse_json
 from plainloop._util.text import Size, encodable, measure
@@ -340,6 +339,8 @@ def _content_part(part: Any) -> str | Media:
 
 def as_json(value: object, what: str, max_bytes: int) -> str:
     """Encode a caller's value, or raise SetupError if JSON cannot hold it as it is."""
+    import pydantic_core  # slow to import
+
     try:
         plain = pydantic_core.to_jsonable_python(value)
         encoded = json.dumps(plain, ensure_ascii=False, allow_nan=False).encode()

@@ -132,8 +132,12 @@ def test_a_connection_that_closed_while_the_loop_stood_still_is_not_used(server)
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("closed", [False, True])
-def test_a_dropped_event_loop_is_collected_without_complaint(server, caplog, closed):
+def test_a_dropped_event_loop_is_collected_without_complaint(server, caplog, closed, request):
     agent = agent_for(server, response())
+    gc.collect()
+    caplog.clear()
+    gc.disable()  # a collection during the run would change the order of the finalizers
+    request.addfinalizer(gc.enable)
     loop = asyncio.new_event_loop()
     assert loop.run_until_complete(agent.arun("Hi")).answer == "你好"
     if closed:

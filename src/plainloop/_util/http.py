@@ -64,6 +64,7 @@ class HttpClient:
         self._url = url
         self._timeout = timeout
         self._headers = _merge(_DEFAULT_HEADERS, headers)
+        self._last_merge: tuple[Mapping[str, str] | None, dict[str, str]] = None, self._headers
         self._proxy = proxy_for(url)
         self._shown = str(url.origin())
         if self._proxy:
@@ -77,7 +78,10 @@ class HttpClient:
         `credentials` are headers for this request alone. Raises ModelError.
         """
         pool = await _pool_for(self._proxy)
-        headers = _merge(credentials, self._headers) if credentials else self._headers
+        merged_for, headers = self._last_merge
+        if credentials != merged_for:
+            headers = _merge(credentials or {}, self._headers)
+            self._last_merge = credentials, headers
         data = io.BytesIO(body) if len(body) > _LARGE_BODY else body
         try:
             async with pool as session, asyncio.timeout(self._timeout) as deadline:
@@ -250,7 +254,10 @@ class _Pool:
         return self._session.closed
 
     def __del__(self) -> None:
-        """Close the session of a loop that was dropped, or closed with no shutdown."""
+        """Close the session of a loop that was dropped, or closed with no shutdown.
+
+        If Python finalizes the session first, which is rare, aiohttp logs that it was unclosed.
+        """
         if self.closed or self.loop.is_running():
             return
         self.loop.close()

@@ -21,7 +21,7 @@ from plainloop.tools.schema import Output
 
 Output_co = TypeVar("Output_co", covariant=True, default=Any)
 
-_CHINESE = re.compile("[\u4e00-\u9fff]")
+_CHINESE = "[\u4e00-\u9fff]"  # slow to compile, and most runs never need it
 _NOTICES = {
     "running": ("We are still working on this.", "正在处理，请稍候。"),
     "pending": ("This is waiting for a person to confirm it.", "此事需要人工确认，请稍候。"),
@@ -174,7 +174,7 @@ def said_to_user(state: State) -> str:
         elif all(item.kind in ("event", "timer") for item in items):
             notice = "running"
     english, chinese = _NOTICES[notice]
-    return chinese if state.goal and _CHINESE.search(state.goal.text) else english
+    return chinese if state.goal and re.search(_CHINESE, state.goal.text) else english
 
 
 def is_notice(text: str) -> bool:

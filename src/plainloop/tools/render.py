@@ -8,7 +8,6 @@ from pathlib import PurePath
 from typing import Any, Literal, NamedTuple
 
 import msgspec
-import pydantic_core
 
 from plainloop._util.text import encodable
 from plainloop.messages import Media
@@ -51,6 +50,10 @@ def _to_json(value: Any) -> str:
     if isinstance(value, Iterator):  # it may have to be read twice
         value = list(value)
     with contextlib.suppress(Exception):
+        data = msgspec.json.encode(value)
+        if msgspec.json.decode(data) == value:  # it is plain JSON, as most results are
+            return data.decode()
+    with contextlib.suppress(Exception):
         data = _encode(value, "utf8")
         if _MISSING_TIME not in data:
             return data.decode()
@@ -61,6 +64,8 @@ def _to_json(value: Any) -> str:
 
 
 def _encode(value: Any, bytes_mode: Literal["utf8", "base64"]) -> bytes:
+    import pydantic_core  # slow to import
+
     # JSON has no NaN or Infinity. As strings, they still say what they are.
     data = pydantic_core.to_json(
         value, bytes_mode=bytes_mode, inf_nan_mode="strings", fallback=_simplify

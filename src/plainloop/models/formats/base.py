@@ -338,11 +338,10 @@ def _without_repeats(parts: list[Part]) -> Iterator[Part]:
 def read_counts(values: Iterable[Any]) -> list[int] | None:
     """Read token counts, with 0 for a missing one. Return None if any is impossible."""
     try:
-        counts = [float(value or 0) for value in values]
+        counts = [int(float(value)) if value else 0 for value in values]
     except (TypeError, ValueError, OverflowError):
         return None
-    possible = all(0 <= count <= MAX_REPORTED_TOKENS for count in counts)
-    return [int(count) for count in counts] if possible else None
+    return counts if min(counts) >= 0 and max(counts) <= MAX_REPORTED_TOKENS else None
 
 
 def openai_usage(

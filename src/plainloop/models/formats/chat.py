@@ -154,7 +154,7 @@ class _ToolCall(msgspec.Struct):
     extra_content: Any = None
 
 
-class _Delta(msgspec.Struct):
+class _Delta(msgspec.Struct, gc=False):
     content: str | list[Json] | None = None
     tool_calls: list[_ToolCall] | None = None
     function_call: _Function | None = None  # the older form of one call
@@ -165,7 +165,7 @@ class _Delta(msgspec.Struct):
     encrypted_content: str | None = None
 
 
-class _Choice(msgspec.Struct):
+class _Choice(msgspec.Struct, gc=False):
     delta: _Delta | None = None
     message: _Delta | None = None
     finish_reason: str | None = None
@@ -173,7 +173,7 @@ class _Choice(msgspec.Struct):
     error: Any = None
 
 
-class _Chunk(msgspec.Struct):
+class _Chunk(msgspec.Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: Json | None = None
     error: Any = None
