@@ -284,10 +284,8 @@ class _ChatReader(Reader):
 
     def _add_chunk(self, chunk: _Chunk) -> None:
         self._usage = chunk.usage or self._usage
-        if chunk.error and chunk.message and isinstance(chunk.error, str):
-            raise self.failure({"error": chunk.error, "message": chunk.message})
         if chunk.error or (chunk.base_resp and chunk.base_resp.get("status_code")):
-            raise self.failure(chunk.error or chunk.base_resp)
+            raise self.failure(_error_of(chunk))
         for choice in chunk.choices or ():
             if choice.error:
                 raise self.failure(choice.error)
@@ -297,8 +295,8 @@ class _ChatReader(Reader):
                 if choice.message.content == "".join(self._text):  # a stream's own summary
                     choice.message.content = None
                 self._add_delta(choice.message, whole=True)
-            if choice.finish_reason not in (None, "", "null"):
-                self._end(choice.finish_reason or "")
+            if choice.finish_reason and choice.finish_reason != "null":
+                self._end(choice.finish_reason)
             self._usage = choice.usage or self._usage
 
     def _end(self, reason: str) -> None:
@@ -311,12 +309,24 @@ class _ChatReader(Reader):
             self._finish = finish
 
     def _add_delta(self, delta: _Delta, *, whole: bool) -> None:
-        if self.on_reasoning and (thought := delta.reasoning_content or delta.reasoning):
-            self.on_reasoning(thought)
-        if delta.content:
-            self._add_content(delta.content)
+        has_thought = delta.reasoning_content is not None or delta.reasoning
+        if has_thought or delta.encrypted_content or delta.reasoning_details:
+            self._add_reasoning(delta, whole=whole)
+        if content := delta.content:
+            text = content if isinstance(content, str) else self._read_parts(content)
+            self._text.append(text)
+            if self.on_text:
+                self.on_text(text)
         if delta.refusal:
             self._finish = "refused"
+        if delta.tool_calls:
+            self._add_calls(delta.tool_calls, whole=whole)
+        elif delta.function_call and delta.function_call != _Function("", ""):
+            self._add_calls([_ToolCall(function=delta.function_call)], whole=whole)
+
+    def _add_reasoning(self, delta: _Delta, *, whole: bool) -> None:
+        if self.on_reasoning and (thought := delta.reasoning_content or delta.reasoning):
+            self.on_reasoning(thought)
         if delta.reasoning_content is not None:
             self._reasoning.setdefault("reasoning_content", []).append(delta.reasoning_content)
         if delta.reasoning:
@@ -327,9 +337,7 @@ class _ChatReader(Reader):
             if whole or not (self._details and _join_detail(self._details[-1], detail)):
                 self._details.append(detail)
 
-        pieces = delta.tool_calls or []
-        if not pieces and delta.function_call and delta.function_call != _Function("", ""):
-            pieces = [_ToolCall(function=delta.function_call)]
+    def _add_calls(self, pieces: list[_ToolCall], *, whole: bool) -> None:
         for piece in pieces:
             call = None if whole else self._call_for(piece)
             if call is None:
@@ -338,17 +346,14 @@ class _ChatReader(Reader):
             self._by_index[piece.index] = self._by_index[None] = call
             call.add(piece)
 
-    def _add_content(self, content: str | list[Json]) -> None:
-        if not isinstance(content, str):
-            for part in content:
-                if "thinking" in part:
-                    self._state.setdefault("chunk", []).append(_text_of(part["thinking"] or []))
-                if part.get("signature"):
-                    self._state["chunk_signature"] = [part["signature"]]
-            content = _text_of(content)
-        self._text.append(content)
-        if self.on_text:
-            self.on_text(content)
+    def _read_parts(self, parts: list[Json]) -> str:
+        """Keep the thinking among the parts of a content, and return their text."""
+        for part in parts:
+            if "thinking" in part:
+                self._state.setdefault("chunk", []).append(_text_of(part["thinking"] or []))
+            if part.get("signature"):
+                self._state["chunk_signature"] = [part["signature"]]
+        return _text_of(parts)
 
     def _call_for(self, piece: _ToolCall) -> _PartialCall | None:
         """Find the call that a piece continues. Few servers fill in index and id as OpenAI does."""
@@ -400,6 +405,12 @@ class _ChatReader(Reader):
                 calls.append(call)
                 extras.append(partial.extra)
         return calls, extras
+
+
+def _error_of(chunk: _Chunk) -> Any:
+    if chunk.error and chunk.message and isinstance(chunk.error, str):
+        return {"error": chunk.error, "message": chunk.message}
+    return chunk.error or chunk.base_resp
 
 
 def _text_of(parts: list[Json]) -> str:

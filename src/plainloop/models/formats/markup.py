@@ -275,9 +275,14 @@ class TextFilter:
         self._suspect: list[str] = []  # all text from the start of a possible call
         self._has_thought = False
         self._step: OnText = self._opening
+        self._is_clear = False  # it only watches for a call, and holds nothing back
 
     def feed(self, text: str) -> None:
-        self._step(text)
+        if text and self._is_clear and not _SIGN_OF_OPENER.search(text):
+            self._on_text(text)
+        else:
+            self._step(text)
+            self._is_clear = self._step == self._watching and not self._held
 
     def flush(self, *, had_calls: bool = False) -> None:
         """Pass on what was held back, unless it was a thought or turned out to hold calls."""
@@ -309,9 +314,6 @@ class TextFilter:
             self._step(rest)
 
     def _watching(self, text: str) -> None:
-        if text and not (self._held or _SIGN_OF_OPENER.search(text)):
-            self._on_text(text)
-            return
         text, self._held = self._held + text, ""
         if opener := _OPENER.search(text):
             self._step = self._suspect.append
