@@ -20,10 +20,11 @@ MAX_RESULT_TOKENS = 1300  # the best match is always whole; the others are, whil
 BRIEF_TOKENS = 30
 
 SEARCH = (
-    "Find tools. You have many more than are listed, so use this first whenever you need facts or "
-    "must act. It gives the best matches with their parameters, or fails if none matches."
+    "Find the tool for any request, such as looking something up or changing something. Always "
+    "call this first, before you answer. It gives the best matches with their parameters, or "
+    "fails if none matches."
 )
-NEXT = "None of these has run yet. To get the facts or to act, use call_tool with the best one."
+NEXT = "None of these has run, so do not answer the user yet. Your next reply must be a tool call."
 CALL = (
     "Call a tool that search_tools has found. Use its exact name and parameters. "
     "It fails if there is no such tool."

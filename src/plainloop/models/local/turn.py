@@ -32,13 +32,14 @@ USUAL_PROSE = 0.02
 REVIEW_QUESTION = "Is that function meant for what I asked? Answer Yes or No."
 GO_AHEAD = "Make that call."
 MIN_CONFIDENCE = 0.2  # the chance that it would call, times the chance that it then says yes
+MIN_CHANCE_TO_SEARCH = 0.1  # it doubts tools that it cannot see
 
 
 class Turn(ABC):
     """The steps of a turn. A subclass says how tools are presented, and how a draft is judged."""
 
     call_format: ClassVar[grammars.CallFormat]
-    min_call_chance: ClassVar[float]  # below this it is not worth drafting
+    min_call_chance: float  # below this it is not worth drafting
     answer_options: ClassVar[Json]  # for an answer in words, where tools are on offer
 
     def __init__(self, client: Client, request: Request, on_text: OnText | None) -> None:
@@ -175,6 +176,8 @@ class TemplateTurn(Turn):
         if all(tool.builtin and tool.name == "escalate" for tool in drafts.usable_tools(request)):
             request = request.replace(tools=())
         super().__init__(client, request, on_text)
+        if request.messages[-1].role == "user" and any(tool.general for tool in request.tools):
+            self.min_call_chance = MIN_CHANCE_TO_SEARCH
 
     async def take(self) -> Reply:
         """Take the turn. An answer may announce a call and run on into it: draft that call too."""
