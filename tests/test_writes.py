@@ -164,6 +164,16 @@ def test_a_repeatable_tool_keeps_its_key_until_something_new_is_meant():
     assert result.pending == []  # the retry has settled the doubt
 
 
+@pytest.mark.parametrize("turns", [[[A, A], [A]], [[A], [A], [A]], [[A, A, B, A]]], ids=str)
+def test_a_key_that_has_returned_after_a_doubt_is_not_used_for_something_new(turns):
+    bank = Bank(Gateway(504))
+    agent = bank.agent(marks={"repeatable": True})
+    for calls in turns:
+        agent.run(orders(*calls), thread="t")
+    first, retry, *_, anew = bank.keys
+    assert (retry == first, anew == first) == (True, False)
+
+
 def test_a_repeatable_tools_doubt_holds_other_arguments():
     bank = Bank(Gateway(504))
     assert bank.agent(marks={"repeatable": True}).run(orders(A, B)).outcome == "pending"

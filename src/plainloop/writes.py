@@ -47,8 +47,10 @@ class Hold(NamedTuple):
 async def review(run: Run, call: ValidatedCall) -> tuple[ValidatedCall, CallFinished | list[Hold]]:
     """Give a write its idempotency key, and find what holds it back or makes it needless."""
     call = call._replace(signature=signature_of(call.tool, call.call.arguments))
-    earlier = await _earlier_writes(run, call)
-    call = await _with_idempotency_key(run, call, earlier)
+    similar = await _similar_writes(run, call)
+    earlier = await _not_yet_answered(run, similar) + _unfinished_in_history(run, call)
+    latest_attempts = [write for write in earlier if not _has_returned_since(write, similar)]
+    call = await _with_idempotency_key(run, call, latest_attempts)
 
     holds = []
     if call.tool.once is not False:
@@ -66,22 +68,34 @@ async def review(run: Run, call: ValidatedCall) -> tuple[ValidatedCall, CallFini
     return call, holds
 
 
-async def _earlier_writes(run: Run, call: ValidatedCall) -> list[CallRecord]:
+async def _similar_writes(run: Run, call: ValidatedCall) -> list[CallRecord]:
     """List the conversation's writes that bear on this one, newest first."""
     await run.commit()  # the index must know of this run's latest calls
-    top = run.top.state
     found = await run.config.journal.similar_writes(
-        top.conversation_id, call.tool.name, call.signature
+        run.top.state.conversation_id, call.tool.name, call.signature
     )
-    earlier = []
-    for write in found:
-        if (write.run_id, write.call_id) == (run.state.id, call.call.id):
-            continue
-        # After an answer, the user may ask anew for what has returned.
+    return [each for each in found if (each.run_id, each.call_id) != (run.state.id, call.call.id)]
+
+
+async def _not_yet_answered(run: Run, similar: list[CallRecord]) -> list[CallRecord]:
+    """Leave out what had returned before an answer, since the user may ask for that anew."""
+    top, earlier = run.top.state, []
+    for write in similar:
         was_answered = write.top_run_id != top.id and write.at <= top.started.answered_at
         if not (was_answered and write.status == "returned") or await _is_under_way(run, write):
             earlier.append(write)
-    return earlier + _unfinished_in_history(run, call)
+    return earlier
+
+
+def _has_returned_since(write: CallRecord, similar: list[CallRecord]) -> bool:
+    """Tell whether another attempt under this one's idempotency key has given it an outcome."""
+    returns = [
+        each.at
+        for each in similar
+        if each.status == "returned" and each.idempotency_key == write.idempotency_key
+    ]
+    # A doubt that such a return has settled counts as declined, and bears the later time.
+    return any(write.status == "declined" or write.at < at for at in returns)
 
 
 async def _is_under_way(run: Run, write: CallRecord) -> bool:
