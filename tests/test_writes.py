@@ -3,11 +3,14 @@
 import json
 import socket
 import urllib.request
+from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 
 import httpx
+import pydantic
 import pytest
-from brain import Bank, Gateway, orders
+from brain import Bank, Gateway, Obedient, orders
 from provider import Raw
 from stores import *  # noqa: F403
 
@@ -251,3 +254,37 @@ def test_an_approval_covers_what_a_closure_holds():
     assert payer("live").resume(first.id, approve=first.pending).outcome == "pending"
     assert payer("sandbox").resume(second.id, approve=second.pending).outcome == "done"
     assert paid == ["sandbox"]
+
+
+class Line(pydantic.BaseModel):
+    amount: Decimal
+
+
+@dataclass
+class Seats:
+    numbers: frozenset[int]
+
+
+@pytest.mark.parametrize(
+    ("first", "again"),
+    [
+        ({"lines": [{"amount": "149.00"}]}, {"lines": [{"amount": 149}]}),
+        ({"ids": [0, 8, 16]}, {"ids": [16, 8, 0]}),  # they collide, so a set keeps their order
+        ({"seats": {"numbers": [0, 8]}}, {"seats": {"numbers": [8, 0]}}),
+        ({}, {"fee": "0.50"}),
+    ],
+    ids=str,
+)
+def test_equal_values_of_any_type_make_the_same_call(first, again):
+    paid = []
+
+    def pay(
+        lines: list[Line] | None = None,
+        ids: set[int] | None = None,
+        seats: Seats | None = None,
+        fee: Decimal = Decimal("0.5"),
+    ):
+        paid.append(fee)
+
+    Agent(Obedient(), tools=[pay]).run(orders(call("pay", **first), call("pay", **again)))
+    assert len(paid) == 1

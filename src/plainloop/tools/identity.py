@@ -1,9 +1,13 @@
 """What makes two calls the same, however the model spells their arguments."""
 
+import contextlib
+import dataclasses
 import json
 from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
+
+import pydantic
 
 from plainloop._util.text import short_hash
 from plainloop.messages import Json
@@ -24,7 +28,6 @@ def effect_of(tool: Tool, arguments: Json) -> str | None:
 
 
 def _hash(tool: Tool, arguments: Json, names: Sequence[str]) -> str:
-    properties = tool.schema["properties"]
     first, second = tool.validate(arguments), tool.validate(arguments)
     given = {}
     for name in names:
@@ -32,17 +35,42 @@ def _hash(tool: Tool, arguments: Json, names: Sequence[str]) -> str:
         # A model's field may default to a new id each time, or hide its value.
         if text != _spell(second[name]) or "*****" in text:
             text = _spell(arguments[name])
-        schema = properties.get(name)
-        default = schema.get("default") if isinstance(schema, dict) else None
-        if text != _spell(default):
+        if text not in _spell_default(tool, arguments, name):
             given[name] = text
     return short_hash(json.dumps([tool.name, given], sort_keys=True))
 
 
+def _spell_default(tool: Tool, arguments: Json, name: str) -> list[str]:
+    """Spell a parameter's default as the schema has it, and as the function gets it."""
+    schema = tool.schema["properties"].get(name)
+    default = schema.get("default") if isinstance(schema, dict) else None
+    spellings = [_spell(default)]
+    if name not in tool.schema.get("required", ()):
+        others = {key: value for key, value in arguments.items() if key != name}
+        with contextlib.suppress(ValueError, KeyError):
+            spellings.append(_spell(tool.validate(others)[name]))
+    return spellings
+
+
 def _spell(value: Any) -> str:
-    rendered = render(float(value) if isinstance(value, Decimal) else value)
+    rendered = render(_normalized(value))
     plain = json.loads(rendered.text, parse_float=_number) if rendered.is_json else rendered.text
     return json.dumps(plain, sort_keys=True)
+
+
+def _normalized(value: Any) -> Any:
+    """Give equal values one form: a decimal has several, and a set's order varies by process."""
+    if isinstance(value, pydantic.BaseModel):
+        value = dict(value)
+    elif dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {key: _normalized(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_normalized, value))
+    if isinstance(value, set | frozenset):
+        return sorted(map(_normalized, value), key=_spell)
+    return float(value) if isinstance(value, Decimal) else value
 
 
 def _number(text: str) -> float:
