@@ -71,6 +71,21 @@ def test_a_write_that_the_tool_declined_runs_again_under_its_key(trouble):
     assert (len(bank.paid), len(set(bank.keys))) == (2, 1)
 
 
+@pytest.mark.parametrize(
+    ("second", "items"),
+    [(httpx.RemoteProtocolError(""), ["in_doubt"]), (ConnectionRefusedError(), [])],
+    ids=repr,
+)
+def test_a_request_made_while_handling_a_4xx_is_judged_on_its_own(second, items):
+    def sign_in_and_try_again():
+        try:
+            raise Gateway(401)
+        except Gateway:
+            raise second  # noqa: B904
+
+    assert kinds(Bank(sign_in_and_try_again).agent().run(orders(A)).pending) == items
+
+
 def post_with_httpx(url):
     return httpx.post(url, json={}, trust_env=False).raise_for_status().json()
 

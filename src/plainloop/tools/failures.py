@@ -1,5 +1,6 @@
 """What a tool's exception says about its effect."""
 
+import itertools
 import sys
 from collections.abc import Iterator
 
@@ -48,14 +49,18 @@ def is_doubt(error: BaseException) -> bool:
         return True
     if any(status >= 500 or status == 408 for status in statuses):
         return True
-    if any(status >= 400 for status in statuses) or _any_is(causes, _NEVER_CONNECTED):
-        return False
-    return _any_is(causes, _LOST_OR_UNREADABLE)
+    # A 4xx is no doubt, but the request that a tool makes while it handles one can be.
+    latest = list(itertools.takewhile(lambda cause: not _is_refusal(cause), causes))
+    return _any_is(latest, _LOST_OR_UNREADABLE) and not _any_is(latest, _NEVER_CONNECTED)
 
 
 def is_overload(error: BaseException) -> bool:
     """Tell whether a service has answered "try later"."""
     return any(status in (429, 503) for status in _statuses(error))
+
+
+def _is_refusal(error: BaseException) -> bool:
+    return any(status >= 400 for status in _statuses(error))
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:
