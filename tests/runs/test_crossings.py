@@ -4,7 +4,17 @@ import pytest
 from brain import Bank, Gateway, Obedient, orders
 from stores import *  # noqa: F403
 
-from plainloop import Agent, Approval, Handoff, ModelError, StoreError, Wait, tool, toolbox
+from plainloop import (
+    Agent,
+    Approval,
+    Handoff,
+    ModelError,
+    SetupError,
+    StoreError,
+    Wait,
+    tool,
+    toolbox,
+)
 from plainloop.runs import cache
 from plainloop.state import WAITING
 from plainloop.testing import ScriptedModel, call
@@ -142,6 +152,24 @@ def test_a_doubt_can_be_run_again_after_its_agent_has_handed_over(handed_back):
         done = agent.run(orders(REFUND, call("transfer_to_billing")))
     assert agent.resume(done.id, approve=done.pending).pending == []
     assert bank.paid == ["A", "A"]
+
+
+def test_a_doubt_can_be_run_again_after_an_agent_whose_tools_vary_has_handed_back():
+    bank = Bank(Gateway(504))
+    billing = Agent(name="billing", tools=lambda context: [bank.refund])
+    agent = Agent(bank.model, name="desk", tools=[Handoff(billing)])
+    agent.run(orders(call("transfer_to_billing")), thread="t")
+    done = agent.run(orders(REFUND, call("transfer_to_desk")), thread="t")
+    assert agent.resume(done.id, approve=done.pending).pending == []
+    assert bank.paid == ["A", "A"]
+
+
+def test_a_doubt_whose_tool_is_gone_cannot_be_approved_and_stays():
+    done = Bank(Gateway(504)).agent(name="shop").run(orders(REFUND))
+    deployed = Agent(Obedient(), name="shop")
+    with pytest.raises(SetupError, match="no longer has the tool refund"):
+        deployed.resume(done.id, approve=done.pending)
+    assert deployed.pending() == done.pending
 
 
 def test_a_crash_while_cancelling_leaves_no_run_that_waits_for_nothing(monkeypatch):

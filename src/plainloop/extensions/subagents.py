@@ -16,7 +16,7 @@ from plainloop.prompt import Conversation
 from plainloop.run import Run, RunConfig
 from plainloop.runs.config import AgentTool, Definition, joined_config, under
 from plainloop.runs.drive import begin, end_run, record_setup, resumption, run_to_end, stopped_by
-from plainloop.runs.handoff import after_handoffs
+from plainloop.runs.handoff import after_handoffs_in
 from plainloop.runs.load import claimed
 from plainloop.runs.summary import for_a_model
 from plainloop.state import CallState, State
@@ -94,8 +94,7 @@ class Delegate(AgentTool):
             if config.model is None and self.agent.needs_model:
                 raise SetupError(f"Give the agent {self.name} a model.")
             config = under(run, call.call.id, config)
-            handoffs = call.child.conversation.handoffs if call.child else ()
-            return await after_handoffs(config, self.agent.name, handoffs)
+            return await after_handoffs_in(config, call.child) if call.child else config
         except Exception as error:  # the run has begun, so this must end in a result
             raise Stop(f"{self.name} cannot start: {describe(error)}", "model_error") from error
 

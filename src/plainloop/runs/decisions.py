@@ -16,7 +16,7 @@ from plainloop.protocols import Journal, Mail, Pending
 from plainloop.run import Run
 from plainloop.runs.config import AgentTool, idle_copy, joined_config, under
 from plainloop.runs.drive import resumption, run_to_end
-from plainloop.runs.handoff import after_handoffs
+from plainloop.runs.handoff import after_handoffs_in
 from plainloop.runs.load import claimed
 from plainloop.runs.withdrawing import withdraw_calls
 from plainloop.state import UNKNOWN, CallState, State
@@ -140,7 +140,7 @@ async def team_of(run: Run) -> dict[State, Run]:
         config = idle_copy(parent.config)
         if isinstance(tool, AgentTool):
             config = await joined_config(tool.agent, parent.config, child.id)
-            config = await after_handoffs(config, tool.agent.name, child.conversation.handoffs)
+            config = await after_handoffs_in(config, child)
         runs[child] = Run(child, under(parent, call.call.id, config))
     return runs
 
@@ -157,6 +157,11 @@ async def check(decision: Decision, run: Run) -> None:
         raise SetupError(f"The call {event.id} needs no approval: give it a result, or deny it.")
     if run.above and not run.toolset.tools:
         raise SetupError(f"The sub-agent {decision.state.started.agent} is no longer a tool.")
+    if kind == "in_doubt" and not run.tool_of(call):
+        raise SetupError(
+            f"The call {event.id} cannot run again, because the agent no longer has the tool "
+            f"{call.call.name}: list it again, or give the call a result, or deny it."
+        )
     if event.arguments is None:
         return
     corrected = call.call.replace(arguments=event.arguments)

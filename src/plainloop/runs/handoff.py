@@ -1,15 +1,16 @@
 """Handing a conversation to another agent. The run stays the same, and changes its config."""
 
+import contextlib
 from typing import Any
 
 from plainloop._util.redaction import describe
 from plainloop.errors import SetupError, Stop
-from plainloop.events import CallFinished, CallStarted, HandedOff
+from plainloop.events import CallFinished, CallStarted, HandedOff, Started
 from plainloop.run import Run, RunConfig
 from plainloop.runs.builtin import READ_RESULT, Builtin
 from plainloop.runs.config import AgentTool, Definition, joined_config
 from plainloop.runs.drive import record_setup
-from plainloop.state import CallState
+from plainloop.state import CallState, State
 from plainloop.tools.client import ClientTool
 from plainloop.tools.tool import Tool
 from plainloop.tools.toolset import Toolset
@@ -59,7 +60,6 @@ async def after_handoffs(config: RunConfig, name: str, handoffs: tuple[str, ...]
     """Follow the hand-offs from the agent of this name to the one that has the conversation."""
     if name not in handoffs:
         return config
-    config = config._replace(former_tools=_tools_within_reach(config.toolset))
     for following in handoffs[handoffs.index(name) + 1 :]:
         tools = [each for each in config.toolset.tools.values() if isinstance(each, Handoff)]
         agent = next((each.agent for each in tools if each.agent.name == following), None)
@@ -73,13 +73,19 @@ async def after_handoffs(config: RunConfig, name: str, handoffs: tuple[str, ...]
     return config
 
 
-def _tools_within_reach(toolset: Toolset) -> dict[str, Tool]:
-    """Gather an agent's tools, and the fixed ones of all that it can hand over to."""
-    found: dict[str, Tool] = {}
-    for each in toolset.tools.values():
-        if isinstance(each, Handoff) and each.agent.fixed_toolset:
-            found |= _tools_within_reach(each.agent.fixed_toolset)
-    return found | toolset.tools
+async def after_handoffs_in(config: RunConfig, state: State) -> RunConfig:
+    """Follow the hand-offs of a run that goes on, and find the tools that its doubts may need."""
+    name, calls = state.started.agent, state.calls.values()
+    present = await after_handoffs(config, name, state.conversation.handoffs)
+    may_run_again = [call for call in calls if call.in_doubt or call.reopened or call.child]
+    if all(call.call.name in present.toolset.tools for call in may_run_again):
+        return present
+    chains = [event.handoffs for event in state.events if isinstance(event, Started | HandedOff)]
+    former: dict[str, Tool] = {}
+    for handoffs in dict.fromkeys(chains):
+        with contextlib.suppress(SetupError):  # that agent is gone, or cannot start
+            former |= (await after_handoffs(config, name, handoffs)).toolset.tools
+    return present._replace(former_tools=former)
 
 
 async def _handed_over(config: RunConfig, name: str, agent: Definition) -> RunConfig:

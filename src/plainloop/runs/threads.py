@@ -28,7 +28,7 @@ from plainloop.runs.catching_up import (
 from plainloop.runs.config import idle_copy
 from plainloop.runs.decisions import Decision, record_decisions, reopen, team_of
 from plainloop.runs.drive import SUPERSEDED, begin, end_run, record_setup, stopped_by
-from plainloop.runs.handoff import after_handoffs
+from plainloop.runs.handoff import after_handoffs, after_handoffs_in
 from plainloop.runs.load import claimed, conversation_before, find_run, left_to_thread, load_state
 from plainloop.runs.withdrawing import NEW_MESSAGE, take_last_messages, withdraw_calls
 from plainloop.state import State
@@ -251,7 +251,7 @@ def _seq_of_answer(top: State, source: str) -> int | None:
 
 async def resumed_config(config: RunConfig, state: State) -> RunConfig:
     """Fit an agent's config to a run that goes on: its hand-offs, and the tools it has gained."""
-    config = await after_handoffs(config, state.started.agent, state.conversation.handoffs)
+    config = await after_handoffs_in(config, state)
     return with_withdraw(config, state.conversation, [])
 
 
