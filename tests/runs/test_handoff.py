@@ -59,3 +59,14 @@ def test_only_an_agent_that_was_handed_a_thread_may_read_it():
     triage.run(orders(TRANSFER), thread="t")
     assert bank.agent(name="billing").run("Hi", thread="t").outcome == "done"
     assert triage.run("Hi", thread="t").agent == "billing"
+
+
+def test_a_ring_of_hand_offs_leaves_the_first_agent_as_it_was():
+    model = Obedient()
+    desk = Agent(model, name="desk", tools=lambda context: [Handoff(sales)])
+    legal = Agent(name="legal", tools=[Handoff(desk)])
+    sales = Agent(name="sales", tools=[Handoff(legal)])
+    ring = [call(f"transfer_to_{name}") for name in ("sales", "legal", "desk", "legal")]
+    assert desk.run(orders(*ring), thread="t").agent == "desk"
+    assert model.requests[-1].tools == model.requests[0].tools
+    assert desk.run("Hi", thread="t").outcome == "done"

@@ -34,6 +34,9 @@ class Handoff(AgentTool):
         await self.agent.aclose()
 
     async def perform(self, run: Run, call: CallState, arguments: dict[str, Any]) -> None:
+        if back := _way_back(run.toolset, self.name):
+            await back.perform(run, call, arguments)
+            return
         handoffs = run.state.conversation.handoffs or (run.state.started.agent,)
         try:
             config = await _handed_over(run.config, handoffs[-1], self.agent)
@@ -49,11 +52,19 @@ class _HandBack(Builtin):
         about = f"Hand the conversation back to the {name} agent."
         super().__init__(f"transfer_to_{name}", about, _NO_ARGUMENTS, _unused)
         self._agent_name = name
-        self._config = config
+        self.config = config
 
     async def perform(self, run: Run, call: CallState, arguments: dict[str, Any]) -> None:
-        config = self._config._replace(toolset=_with_builtins_of(run.toolset, self._config.toolset))
+        config = self.config._replace(toolset=_with_builtins_of(run.toolset, self.config.toolset))
         _switch(run, call, config, self._agent_name)
+
+
+def _way_back(toolset: Toolset, name: str) -> _HandBack | None:
+    """Find the hand-back of this name among those of the agents that have had the conversation."""
+    for each in toolset.tools.values():
+        if isinstance(each, _HandBack):
+            return each if each.name == name else _way_back(each.config.toolset, name)
+    return None
 
 
 async def after_handoffs(config: RunConfig, name: str, handoffs: tuple[str, ...]) -> RunConfig:
