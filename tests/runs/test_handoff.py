@@ -70,3 +70,11 @@ def test_a_ring_of_hand_offs_leaves_the_first_agent_as_it_was():
     assert desk.run(orders(*ring), thread="t").agent == "desk"
     assert model.requests[-1].tools == model.requests[0].tools
     assert desk.run("Hi", thread="t").outcome == "done"
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_the_answer_has_the_new_agents_type_though_the_first_one_varies(is_listed):
+    handoff = Handoff(Agent(Obedient(answer="[1]"), name="billing", output=list[int]))
+    tools = [handoff] if is_listed else lambda context: [handoff]
+    triage = Agent(Obedient(), name="triage", instructions=lambda context: "Hi.", tools=tools)
+    assert triage.run(orders(TRANSFER)).answer == [1]

@@ -69,6 +69,7 @@ class Definition:
     limits: Limits = field(default_factory=Limits)  # those that were given
     budget: Budget = field(default_factory=Budget)
     fixed_toolset: Toolset | None = None  # if it is the same for every run
+    members: "dict[str, Definition]" = field(default_factory=dict)  # seen among its tools so far
 
     def __post_init__(self) -> None:
         """Build at once what does not vary by run, so that a mistake in it shows at once."""
@@ -121,7 +122,9 @@ class Definition:
             tools = [*tools, *map(tool, extension.tools)]
         # Listed from the first step, since adding a tool later would change the prompt's prefix.
         tools = [*tools, ESCALATE, READ_RESULT] if tools else [ESCALATE]
-        return Toolset(instructions | more, tools, self.output, parallel=self.parallel)
+        toolset = Toolset(instructions | more, tools, self.output, parallel=self.parallel)
+        self.members.update({member.name: member for member in members_of(toolset)})
+        return toolset
 
 
 class AgentTool(ManagedTool):

@@ -13,7 +13,7 @@ from plainloop.items import pending_items
 from plainloop.messages import Json, Message, Usage, Value, as_openai
 from plainloop.prompt import UNTRUSTED_HEADING
 from plainloop.protocols import Pending
-from plainloop.runs.config import Definition, members_of
+from plainloop.runs.config import Definition
 from plainloop.runs.summary import summarize
 from plainloop.state import CallState, State
 from plainloop.tools.render import render
@@ -155,8 +155,7 @@ def result_of(agent: Definition, state: State, pending: list[Pending] | None = N
     handoffs = state.conversation.handoffs
     if answering and agent.name in handoffs:
         for name in handoffs[handoffs.index(agent.name) + 1 :]:
-            members = members_of(answering.fixed_toolset if answering else None)
-            answering = next((each for each in members if each.name == name), None)
+            answering = answering.members.get(name) if answering else None
     return Result(state, answering.output if answering else None, pending)
 
 
