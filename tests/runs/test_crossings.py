@@ -214,3 +214,27 @@ def test_the_same_history_after_an_answer_may_ask_anew():
     for _ in range(2):
         bank.agent().run(orders(REFUND), user="ann", history=GREETING)
     assert (bank.paid, len(set(bank.keys))) == (["A", "A"], 2)
+
+
+@pytest.mark.parametrize("user", [None, "ann"])
+@pytest.mark.parametrize("differing", ["system messages", "calls"])
+def test_histories_with_the_same_texts_are_told_apart(differing, user):
+    model = ScriptedModel([REFUND, call("refund", order="B"), "Soon."])
+    agent = Agent(model, tools=[Bank().refund], approve_writes=True)
+    names = ("Ann", "Bo")
+    given = [[{"role": "system", "content": name}] * (differing != "calls") for name in names]
+    first, _ = (agent.run("Refund it.", user=user, history=each) for each in given)
+    history = first.messages if differing == "calls" else given[0] + texts("Refund it.", first)
+    agent.run("Call me on 555.", user=user, history=history)
+    assert [item.later_messages for item in agent.pending()] == [["Call me on 555."], []]
+    assert not any('"B"' in message.text for message in model.requests[-1].messages)
+
+
+def test_with_no_user_a_history_under_another_system_message_is_told_nothing():
+    bank = Bank()
+    agent = bank.agent(approve_writes=True)
+    model = ScriptedModel([REFUND])
+    ann, bo = ([{"role": "system", "content": name}] for name in ("Ann", "Bo"))
+    first = agent.replace(model=model).run("Refund it.", history=ann)
+    agent.run("Hello?", history=bo + texts("Refund it.", first))
+    assert "refund(" not in bank.model.prompt

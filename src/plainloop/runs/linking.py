@@ -1,11 +1,14 @@
 """Finding the run that a `history` continues, so that its writes and open items still count.
 
 A history holds no id of ours, and may be trimmed or hold only the texts. So each run indexes a hash
-of its last exchange: what the user said, and what they were told.
+of its last exchange: what the user said, and what they were told. Conversations that end alike are
+told apart by their earlier texts, and by their system messages and calls.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
+
+import msgspec
 
 from plainloop._util.text import short_hash
 from plainloop.events import Goal, Started
@@ -28,13 +31,29 @@ class _Exchange(NamedTuple):
     reply: str
     goal: str
     transcript: str  # of all the exchanges before
+    details: tuple[Message, ...] = ()  # the system messages, and the turn's calls and results
+
+    @property
+    def text_hash(self) -> str:
+        return short_hash(repr((self.reply, self.goal, self.transcript)))
+
+    @property
+    def full_transcript(self) -> str:
+        """Hash the transcript together with the details, if there are any."""
+        if not self.details:
+            return self.transcript
+        parts = [
+            [(call.id, call.arguments) for call in each.calls] or each.text.strip()
+            for each in self.details
+        ]
+        return short_hash(msgspec.json.encode((self.transcript, parts), order="sorted").decode())
 
 
 async def link_history(journal: Journal, started: Started, toolset: Toolset) -> Started:
     """Give a run what it inherits from the conversation that its history tells of."""
     started = started.replace(untrusted=await _is_untrusted(journal, started, toolset))
     for exchange in reversed(_exchanges(started, started.history)[-MAX_LOOK_BACK:]):
-        found = await journal.find_reply(*exchange)
+        found = await _find_reply(journal, exchange)
         if found:
             break
     else:
@@ -43,11 +62,20 @@ async def link_history(journal: Journal, started: Started, toolset: Toolset) -> 
         return await _named_after_history(journal, started)
     started = started.replace(conversation=found.conversation, answered_at=found.answered_at)
     # With no user, a partial match may be a stranger's conversation: nothing of it is told.
-    if started.user is None and found.transcript != exchange.transcript:
+    if started.user is None and found.transcript != exchange.full_transcript:
         return started
     before = await load_state(journal, found.run_id)
     awaited = before.conversation.awaited | {before.id: found.at}
     return started.replace(awaited=awaited, handoffs=before.conversation.handoffs)
+
+
+async def _find_reply(journal: Journal, exchange: _Exchange) -> ReplyRecord | None:
+    """Find the run that matches best: in every detail, in its texts, or in this exchange alone."""
+    transcript = exchange.full_transcript
+    found = await journal.find_reply(exchange.reply, exchange.goal, transcript)
+    if found and exchange.details and found.transcript != transcript:
+        return await journal.find_reply(exchange.reply, exchange.goal, exchange.transcript)
+    return found
 
 
 async def _named_after_history(journal: Journal, started: Started) -> Started:
@@ -62,7 +90,7 @@ async def _named_after_history(journal: Journal, started: Started) -> Started:
     answered = [each for each in _exchanges(started, started.history) if each.reply != no_reply]
     if not answered:
         return started
-    conversation = short_hash(repr(answered[-1]))
+    conversation = answered[-1].text_hash
     done = await journal.runs(conversation=conversation, outcome="done", limit=1)
     return started.replace(conversation=conversation, answered_at=done[0].updated if done else 0)
 
@@ -79,36 +107,43 @@ def reply_records(state: State, said: str | None = None) -> list[ReplyRecord]:
     asked = Message("user", "")
     told = Message("assistant", said_to_user(state) if said is None else said)
     as_texts = _exchanges(started, [*started.history, asked, told])[-1]
-    exchanges = {as_texts._replace(goal=started.goal_hash)}
+    exchanges = [as_texts._replace(goal=started.goal_hash)]
     if said is None:
-        exchanges.update(_exchanges(started, closed_messages(state))[-1:])
+        exchanges += _exchanges(started, closed_messages(state))[-1:]
+    forms = {(each.reply, each.goal, each.transcript) for each in exchanges}
+    if hands_on:
+        forms |= {(each.reply, each.goal, each.full_transcript) for each in exchanges}
     is_answer = state.ended is not None and state.ended.outcome == "done"
     return [
         ReplyRecord(
-            *exchange,
+            *form,
             run_id=state.id,
             at=state.at,
             conversation=state.conversation_id if hands_on else None,
             answered_at=state.at if is_answer else started.answered_at,
             trusted=not state.conversation.untrusted,
         )
-        for exchange in exchanges
+        for form in forms
     ]
 
 
 def _exchanges(started: Started, messages: Sequence[Message]) -> list[_Exchange]:
     """Pair each message of the user's with the reply that ended its turn, or else with none."""
-    pairs: list[tuple[str, str]] = []
+    turns: list[list[Message]] = []
     for message in messages:
         if message.role == "user":
-            pairs.append((message.text, ""))
-        elif pairs and message.role != "system":
-            is_reply = message.role == "assistant" and not message.calls
-            pairs[-1] = pairs[-1][0], message.text if is_reply else ""
+            turns.append([message])
+        elif turns and message.role != "system":
+            turns[-1].append(message)
+    system = [m for m in started.history if m.role == "system" and m.text != UNTRUSTED_HEADING]
     exchanges, transcript = [], ""
-    for goal, reply in pairs:
-        exchanges.append(_Exchange(_reply_hash(started, reply), Goal(goal).short_hash, transcript))
-        transcript = short_hash(repr(exchanges[-1]))
+    for turn in turns:
+        goal, last = Goal(turn[0].text), turn[-1]
+        reply = last.text if last.role == "assistant" and not last.calls else ""
+        details = (*system, *(each for each in turn if each.calls or each.role == "tool"))
+        exchange = _Exchange(_reply_hash(started, reply), goal.short_hash, transcript, details)
+        exchanges.append(exchange)
+        transcript = exchange.text_hash
     return exchanges
 
 
