@@ -1,5 +1,7 @@
 """Where features cross. The search in test_conversation_properties.py found each of these."""
 
+import json
+
 import pytest
 from brain import Bank, Gateway, Obedient, orders
 from stores import *  # noqa: F403
@@ -9,8 +11,10 @@ from plainloop import (
     Approval,
     Handoff,
     ModelError,
+    Reply,
     SetupError,
     StoreError,
+    TextDelta,
     Wait,
     tool,
     toolbox,
@@ -238,3 +242,16 @@ def test_with_no_user_a_history_under_another_system_message_is_told_nothing():
     first = agent.replace(model=model).run("Refund it.", history=ann)
     agent.run("Hello?", history=bo + texts("Refund it.", first))
     assert "refund(" not in bank.model.prompt
+
+
+@pytest.mark.parametrize("kept", ["stream", "typed answer"])
+def test_a_history_of_what_the_caller_was_given_keeps_its_doubt(kept):
+    bank = Bank(Gateway(504))
+    model = ScriptedModel([Reply("One moment. ", (REFUND,)), '{ "paid": 0 }', REFUND])
+    agent = Agent(model, tools=[bank.refund], output=dict[str, int])
+    *events, last = agent.stream("Refund A.")
+    said = "".join(event.text for event in events if isinstance(event, TextDelta))
+    if kept == "typed answer":
+        said = json.dumps(last.result.answer, separators=(",", ":"))
+    again = agent.run("Try again.", history=texts("Refund A.", said))
+    assert (again.outcome, bank.paid) == ("pending", ["A"])

@@ -30,7 +30,7 @@ from plainloop.messages import Usage
 from plainloop.protocols import payer
 from plainloop.run import Run
 from plainloop.runs import cache
-from plainloop.runs.linking import reply_records
+from plainloop.runs.linking import other_wordings, reply_records
 from plainloop.runs.summary import summarize
 from plainloop.state import UNKNOWN, State
 
@@ -185,6 +185,8 @@ async def end_run(run: Run, ended: Ended) -> None:
     run.record(was_closed or ended)
     if _may_come_back(state) and not (run.above or was_closed):
         run.replies += reply_records(state)
+        for said in other_wordings(run):
+            run.replies += reply_records(state, said)
     await run.commit()
     if ended.outcome == "escalated" and not (run.above or was_closed):
         log.warning("%s", summarize(state))

@@ -5,20 +5,23 @@ of its last exchange: what the user said, and what they were told. Conversations
 told apart by their earlier texts, and by their system messages and calls.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from plainloop._util.text import short_hash
-from plainloop.events import Goal, Started
+from plainloop.events import Goal, Replied, Requested, Started
 from plainloop.messages import Message
 from plainloop.prompt import UNTRUSTED_HEADING
 from plainloop.protocols import Journal, ReplyRecord
+from plainloop.run import Run
 from plainloop.runs.config import AgentTool
 from plainloop.runs.load import load_state
 from plainloop.runs.result import closed_messages, is_notice, said_to_user
 from plainloop.state import State
+from plainloop.tools.render import render
 from plainloop.tools.tool import Tool
 from plainloop.tools.toolset import Toolset
 
@@ -125,6 +128,28 @@ def reply_records(state: State, said: str | None = None) -> list[ReplyRecord]:
         )
         for form in forms
     ]
+
+
+def other_wordings(run: Run) -> set[str]:
+    """List what else a caller may keep as an ended run's reply: its stream, or its typed answer."""
+    state, output, wordings = run.state, run.toolset.output, set()
+    if run.config.stream:
+        wordings.add(_streamed_text(state))
+    if output and state.closed:
+        with contextlib.suppress(ValueError):
+            wordings.add(render(output.parse(state.answer)).text)
+    return wordings - {said_to_user(state), ""}
+
+
+def _streamed_text(state: State) -> str:
+    """Join the texts of the model's turns, since the run last started or resumed."""
+    texts, is_aside = [], False
+    for event in state.events[state.resumed.seq if state.resumed else 0 :]:
+        if isinstance(event, Requested):
+            is_aside = event.aside is not None
+        elif isinstance(event, Replied) and not is_aside:
+            texts.append(event.text)
+    return "".join(texts)
 
 
 def _exchanges(started: Started, messages: Sequence[Message]) -> list[_Exchange]:
