@@ -197,7 +197,7 @@ def _may_come_back(state: State) -> bool:
     started = state.started
     has_calls = any(call.write or call.asked or call.child for call in state.calls.values())
     has_calls |= state.may_yet_make_calls
-    inherits = started.conversation or state.conversation.handoffs
+    inherits = started.conversation or state.conversation.handoffs or state.conversation.untrusted
     return bool(has_calls or inherits or started.served) and not state.unstarted
 
 

@@ -61,6 +61,8 @@ async def link_history(journal: Journal, started: Started, toolset: Toolset) -> 
             break
     else:
         found = None
+    if found and not found.trusted:  # its texts alone show no sign of the tool
+        started = started.replace(untrusted=True)
     if not (found and found.conversation):
         return await _named_after_history(journal, started)
     started = started.replace(conversation=found.conversation, answered_at=found.answered_at)
