@@ -9,10 +9,12 @@ from stores import *  # noqa: F403
 from plainloop import (
     Agent,
     Approval,
+    Goal,
     Handoff,
     ModelError,
     Reply,
     SetupError,
+    Stop,
     StoreError,
     TextDelta,
     Wait,
@@ -263,3 +265,19 @@ def test_distrust_lasts_through_a_history_of_texts_alone():
     goal = orders(call("mail"))
     again = agent.run(orders(REFUND), history=texts(goal, agent.run(goal)))
     assert (again.outcome, bank.paid) == ("pending", [])
+
+
+def test_an_answer_given_as_a_result_passes_the_guard_before_it_is_stored():
+    def screen(goal, context):
+        if "password" in goal.text:
+            raise Stop("No passwords.")
+        return goal.replace(text=goal.text.replace("4111 1111", "[card]"))
+
+    agent = Agent(Obedient(), tools=[toolbox.ask_user], guard={Goal: screen})
+    asking = agent.run(orders(call("ask_user", question="Which card?")))
+    [question] = asking.pending
+    with pytest.raises(SetupError, match="No passwords"):
+        agent.resume(asking.id, results={question.id: "My password is 1."})
+    done = agent.resume(asking.id, results={question.id: "4111 1111"})
+    assert done.actions[0].result == "[card]"
+    assert "4111 1111" not in repr(agent.events(done.id))

@@ -8,7 +8,7 @@ import msgspec
 from plainloop import mailbox
 from plainloop._util.text import encodable, format_call
 from plainloop.errors import SetupError, Stop, ToolError
-from plainloop.events import Budget, Decided, Noted
+from plainloop.events import Budget, Decided, Goal, Noted
 from plainloop.guards import apply_guards
 from plainloop.items import next_item_id, pending_items
 from plainloop.messages import Json
@@ -175,6 +175,18 @@ async def check(decision: Decision, run: Run) -> None:
         raise SetupError(f"{error} Corrected arguments replace all of the old ones.") from None
     except (Stop, ToolError) as stop:
         raise SetupError(f"The guard does not pass the corrected arguments: {stop}") from None
+
+
+async def with_guarded_answer(decision: Decision, top: Run) -> Decision:
+    """Show the guards a user's answer as a `Goal`, as they see one that comes as a message."""
+    event = decision.event
+    if event.verdict != "settled" or event.is_json or not decision.call.result_is_an_answer:
+        return decision
+    try:
+        passed = await apply_guards(top.config.guards, Goal(event.text), top.context)
+    except Stop as stop:
+        raise SetupError(f"The guard does not pass the answer: {stop}") from None
+    return decision._replace(event=event.replace(text=passed.text))
 
 
 async def record_decisions(runs: dict[State, Run], decisions: list[Decision]) -> None:

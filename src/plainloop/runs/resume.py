@@ -185,6 +185,7 @@ async def _go_on(
     team = await decisions.team_of(run)
     for decision in decided:
         await decisions.check(decision, team[decision.state])
+    decided = [await decisions.with_guarded_answer(decision, run) for decision in decided]
     if not occasion.unasked:
         decisions.reopen(run, budget, by=occasion.by)
 
