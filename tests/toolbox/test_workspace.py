@@ -95,6 +95,17 @@ def test_a_store_inside_the_folder_is_hidden_under_any_name(provider, work):
 
 
 @linux
+@pytest.mark.parametrize("folder", ["var", "var/state"])
+def test_a_command_cannot_move_the_store_from_under_its_cover(provider, work, folder):
+    move = call("shell", command=f"touch {folder}/new; mv {folder} moved")
+    provider.say(move, call("inspect", command="grep -rl SQLite ."), "Done.")
+    tools = toolbox.workspace(work, untrusted=False)
+    Agent(provider.model(), tools=tools, store=work / "var/state/runs").run("Work")
+    assert provider.results()[-1] == "[Exit status 1.]"
+    assert (work / folder / "new").exists()
+
+
+@linux
 def test_looking_needs_no_approval_and_changes_nothing(provider, work):
     provider.say(
         call("inspect", command="wc -l notes.txt"),

@@ -117,6 +117,8 @@ def _options(folder: Folder, writable: bool) -> list[str]:
     read_only, masked = _protected(folder, root)
     if len(read_only) + len(masked) > MAX_MASKS:
         raise ToolError(f"The command did not run: the folder has over {MAX_MASKS:,} hidden files.")
+    for each in _above_stores(root) if writable else ():  # a mount point cannot be renamed
+        options += ["--bind", str(each), f"{INSIDE}/{each.relative_to(root)}"]
     for each in read_only:
         options += ["--ro-bind", str(each), f"{INSIDE}/{each.relative_to(root)}"]
     for each in masked:
@@ -126,6 +128,12 @@ def _options(folder: Folder, writable: bool) -> list[str]:
         else:
             options += ["--dev-bind", "/dev/null", inside]
     return [*options, "--remount-ro", "/", "--"]
+
+
+def _above_stores(root: Path) -> list[Path]:
+    """List the inner folders that lead to a store, which is known and hidden by its path."""
+    above = {parent for file in store_files() for parent in file.parents}
+    return sorted(each for each in above if root in each.parents and each.is_dir())
 
 
 def _protected(folder: Folder, root: Path) -> tuple[list[Path], list[Path]]:
