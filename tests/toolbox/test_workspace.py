@@ -45,6 +45,28 @@ def test_reading_by_lines_and_searching(use, work):
     assert "secret" not in found
 
 
+def test_a_search_says_what_it_could_not_search(use, work):
+    (work / "sales.csv").write_bytes("id,名\n1,张三\n".encode("gbk"))
+    (work / ".env").write_bytes(b"\xff")
+    found = use("search_files", pattern="张三")
+    assert "not UTF-8 text or are too large: sales.csv]" in found
+    assert "no such file or folder" in use("search_files", pattern="one", path="note")
+
+
+def test_an_edit_does_not_mix_encodings(use, work):
+    (work / "sales.csv").write_bytes(before := "id,名\n".encode("gbk"))
+    assert "not UTF-8" in use("edit_file", path="sales.csv", old="id", new="编号")
+    assert (work / "sales.csv").read_bytes() == before
+
+
+def test_file_tools_take_a_path_as_a_command_prints_it(use, work):
+    assert "1\tone" in use("read_file", path="/workspace/notes.txt")
+    assert "notes.txt" in use("list_files", path="/workspace")
+    assert "Replaced" in use("write_file", path="/workspace/notes.txt", text="new")
+    assert (work / "notes.txt").read_text() == "new"
+    assert "outside" in use("read_file", path="/workspace/../notes.txt")
+
+
 def test_an_edit_keeps_line_ends_and_must_match_once(use, work):
     use("edit_file", path="notes.txt", old="one\n第二", new="1\n2\n2")
     assert (work / "notes.txt").read_bytes() == b"1\r\n2\r\n2\r\nthree\r\n"

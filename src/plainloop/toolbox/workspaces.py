@@ -20,7 +20,7 @@ from plainloop.toolbox.folder import (
     nothing_written_on_error,
     replace_file,
 )
-from plainloop.toolbox.sandbox import run_confined
+from plainloop.toolbox.sandbox import INSIDE, run_confined
 from plainloop.tools.context import Context
 from plainloop.tools.tool import Tool, tool
 
@@ -31,6 +31,7 @@ MAX_READ_BYTES = 200_000_000
 MAX_LINES = 2000
 MAX_LINE_CHARACTERS = 2000
 MAX_MATCHES = 100
+MAX_UNREAD = 10  # files that a search names, of those that it could not read
 
 _PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".pdf")
 _SHARED = (
@@ -97,7 +98,7 @@ class _Workspace:
         Args:
             path: A relative path. Leave it out for the top.
         """
-        return self._folder(context).list_files(path)
+        return self._folder(context).list_files(_relative(path))
 
     def read_file(
         self, context: Context, path: str, first_line: _Positive = 1, lines: _Positive = 200
@@ -128,11 +129,19 @@ class _Workspace:
         """
         if not pattern:
             raise ToolError("The pattern is empty. Give the text to find.")
-        matches = _matches(self._folder(context), path, _line_test(pattern))
+        folder, unread = self._folder(context), list[str]()
+        top = folder.find(_relative(path))
+        if not top.exists():
+            raise ToolError("There is no such file or folder. Leave the path out for all files.")
+        matches = _matches(folder, top, _line_test(pattern), unread)
         found = list(itertools.islice(matches, MAX_MATCHES + 1))
         if len(found) > MAX_MATCHES:
             found[-1] = "[There are more. Narrow the pattern or the path.]"
-        return "\n".join(found) or "No line matches."
+        found = found or ["No line matches."]
+        if unread:
+            names = ", ".join(unread[:MAX_UNREAD]) + ", and more" * (len(unread) > MAX_UNREAD)
+            found.append(f"[Not searched, since they are not UTF-8 text or are too large: {names}]")
+        return "\n".join(found)
 
     def write_file(self, context: Context, path: str, text: str) -> str:
         """Save a whole text file. Use it for a new one. Fails if the path is out of reach.
@@ -141,10 +150,10 @@ class _Workspace:
             path: The file's relative path.
             text: The whole content of the file.
         """
-        return self._folder(context).write_file(path, text, context)
+        return self._folder(context).write_file(_relative(path), text, context)
 
     def would_replace(self, arguments: dict[str, Any], context: Context) -> bool:
-        return self._folder(context).would_replace(arguments, context)
+        return self._folder(context).would_replace({"path": _relative(arguments["path"])}, context)
 
     def edit_file(self, context: Context, path: str, old: str, new: str) -> str:
         """Replace one passage of a file. Use it for any change. Fails unless `old` occurs once.
@@ -158,7 +167,10 @@ class _Workspace:
         with nothing_written_on_error():
             if not old or file.stat().st_size > MAX_BYTES:
                 raise ToolError(f"Give some old text, and a file of at most {MAX_BYTES:,} bytes.")
-            replace_file(file, _replaced(file.read_bytes(), old, new))
+            data = file.read_bytes()
+            if not (new.isascii() or _is_utf8(data)):  # it would hold two encodings
+                raise ToolError("The file is not UTF-8 text. Use a command on it.")
+            replace_file(file, _replaced(data, old, new))
         return f"Edited {path}."
 
     async def inspect(self, context: Context, command: str) -> str:
@@ -192,10 +204,15 @@ class _Workspace:
         return folder
 
     def _file(self, context: Context, path: str) -> Path:
-        file = self._folder(context).find(path)
+        file = self._folder(context).find(_relative(path))
         if not file.is_file():
             raise ToolError("There is no such file. Use list_files to find its name.")
         return file
+
+
+def _relative(path: str) -> str:
+    """Accept a path as a command has printed it."""
+    return "." + path.removeprefix(INSIDE) if f"{path}/".startswith(f"{INSIDE}/") else path
 
 
 def _lines(file: Path) -> Iterator[tuple[int, str]]:
@@ -224,14 +241,22 @@ def _line_test(pattern: str) -> Callable[[str], bool]:
     return lambda line: plain in line.casefold() or regular.isinstance_python(line)
 
 
-def _matches(folder: Folder, path: str, holds: Callable[[str], bool]) -> Iterator[str]:
-    for name in _files_under(folder, folder.find(path)):
+def _matches(
+    folder: Folder, top: Path, holds: Callable[[str], bool], unread: list[str]
+) -> Iterator[str]:
+    """Yield the lines that match, and add to `unread` each file that may hold others."""
+    for name in _files_under(folder, top):
         try:
-            for number, line in _lines(folder.find(name)):
+            file = folder.find(name)
+        except (ToolError, OSError):  # it is hidden, or out of reach
+            continue
+        try:
+            for number, line in _lines(file):
                 if holds(line):
                     yield f"{name}:{number}: {_cut(line, 300)}"
-        except (ToolError, OSError):  # it is hidden, out of reach, or no text
-            continue
+        except (ToolError, OSError):
+            if file.suffix.lower() not in _PICTURES:
+                unread.append(name)
 
 
 def _files_under(folder: Folder, top: Path) -> Iterator[str]:
@@ -241,6 +266,10 @@ def _files_under(folder: Folder, top: Path) -> Iterator[str]:
     for here, folders, files in os.walk(top):
         folders[:] = sorted(name for name in folders if not folder.hides(name))
         yield from (Path(here, name).relative_to(root).as_posix() for name in sorted(files))
+
+
+def _is_utf8(data: bytes) -> bool:
+    return data.decode(errors="ignore").encode() == data
 
 
 def _replaced(data: bytes, old: str, new: str) -> bytes:
