@@ -1,6 +1,7 @@
 """Where features cross. The search in test_conversation_properties.py found each of these."""
 
 import json
+import time
 
 import pytest
 from brain import Bank, Gateway, Obedient, orders
@@ -9,6 +10,7 @@ from stores import *  # noqa: F403
 from plainloop import (
     Agent,
     Approval,
+    CodeMode,
     Goal,
     Handoff,
     ModelError,
@@ -281,3 +283,19 @@ def test_an_answer_given_as_a_result_passes_the_guard_before_it_is_stored():
     done = agent.resume(asking.id, results={question.id: "4111 1111"})
     assert done.actions[0].result == "[card]"
     assert "4111 1111" not in repr(agent.events(done.id))
+
+
+@pytest.mark.parametrize("child", ["script", "sub-agent"])
+def test_a_child_whose_parent_runs_out_of_time_between_writes_resumes_in_place(child):
+    bank = Bank(lambda: time.sleep(2))
+    if child == "script":
+        tools = [CodeMode([bank.refund])]
+        task = call("run_code", code="for order in 'AB': await refund(order=order)")
+    else:
+        tools = [bank.agent(name="clerk")]
+        task = call("clerk", task=orders(REFUND, call("refund", order="B")))
+    agent = Agent(bank.model, tools=tools, max_seconds=2)
+    stopped = agent.run(orders(task))
+    assert (stopped.reason, "B" in bank.paid) == ("time", False)
+    assert agent.resume(stopped.id, max_seconds=60).outcome == "done"
+    assert bank.paid == ["A", "B"]

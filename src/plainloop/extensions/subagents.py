@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Annotated, Any
 
 from plainloop._util.redaction import describe
-from plainloop.budget import with_limits
+from plainloop.budget import check_time, with_limits
 from plainloop.errors import Reason, SetupError, Stop
 from plainloop.events import Budget, CallFinished, CallStarted, Goal, Started
 from plainloop.execute import ManagedTool, finish
@@ -84,6 +84,8 @@ class Delegate(AgentTool):
         # The call stays open for a shared ceiling, and the sub-agent goes on in place on a resume.
         if stop and (stop.run_id not in (None, child.state.id) or stop.reason in self.passes_on):
             raise stop
+        for each in (run, *run.above) if stop and stop.reason == "time" else ():
+            check_time(each.state.budget, each.seconds)
         if not child.state.waits() or child.state.closed:
             await finish(run, self.result(call, child))
 
