@@ -299,3 +299,14 @@ def test_a_child_whose_parent_runs_out_of_time_between_writes_resumes_in_place(c
     assert (stopped.reason, "B" in bank.paid) == ("time", False)
     assert agent.resume(stopped.id, max_seconds=60).outcome == "done"
     assert bank.paid == ["A", "B"]
+
+
+def test_a_long_talk_during_a_wait_does_not_overflow_the_run_that_goes_on():
+    model = ScriptedModel([REFUND, *["Soon. " * 300] * 100], context_window=4000)
+    agent = Agent(model, tools=[Bank().refund], approve_writes=True)
+    waiting = agent.run("Refund A.", thread="t")
+    for number in range(12):
+        agent.run(f"Any news, for time {number}?", thread="t")
+    assert agent.resume(waiting.id, approve=waiting.pending).outcome == "done"
+    news = model.requests[-1].messages[-1].text
+    assert all(f"for time {number}?" in news for number in range(12))

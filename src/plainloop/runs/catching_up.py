@@ -6,7 +6,7 @@ what the other has done: a later run when it begins, and the earlier one when it
 
 import contextlib
 
-from plainloop._util.text import format_call, head, one_line
+from plainloop._util.text import format_call, head, measure, one_line
 from plainloop.errors import RunBusy, UnknownRun
 from plainloop.events import Asked, CallFinished, CaughtUp, Received, Replied
 from plainloop.messages import Call
@@ -50,7 +50,9 @@ def is_for_staff(path: str, item: Asked) -> bool:
     return item.approver == "staff"
 
 
-def news_of(states: list[State], awaited: dict[str, float], shown: set[str]) -> CaughtUp | None:
+def news_of(
+    states: list[State], awaited: dict[str, float], shown: set[str], window: int | None
+) -> CaughtUp | None:
     """Report what these runs have done since the times in `awaited`, and what still waits.
 
     `shown` holds the ids of the calls, and the texts from `send`, that the model can see.
@@ -67,8 +69,20 @@ def news_of(states: list[State], awaited: dict[str, float], shown: set[str]) -> 
             still_awaited[state.id] = max(each.at for each in _team(state))
     if not lines and still_awaited == awaited:
         return None
-    text = "\n".join([HEADING, *lines[-MAX_LINES:]]) if lines else ""
+    text = "\n".join([HEADING, *_fitted(lines[-MAX_LINES:], window)]) if lines else ""
     return CaughtUp(text, still_awaited, untrusted)
+
+
+def _fitted(lines: list[str], window: int | None) -> list[str]:
+    """Cut the longest lines until all fit in a third of the window, so that the run can go on."""
+    sizes = [measure(line).tokens for line in lines]
+    longest = max(sizes)
+    while window and sum(min(size, longest) for size in sizes) > window // 3:
+        longest = longest * 9 // 10
+    return [
+        head(line, longest) if size > longest else line
+        for line, size in zip(lines, sizes, strict=True)
+    ]
 
 
 async def catch_up(run: Run) -> None:
@@ -84,7 +98,7 @@ async def catch_up(run: Run) -> None:
         return
     states = await load_awaited(journal, dict.fromkeys(later, 0.0) | awaited)
     paths = {path for each in states for path, _ in _items(each)}
-    if news := news_of(states, awaited, shown=paths):
+    if news := news_of(states, awaited, paths, state.conversation.window):
         # A later run stays listed, or it would be reported again from its start.
         reported = {each.id: each.at for each in states if each.id in later}
         run.record(news.replace(awaited=reported | news.awaited))

@@ -128,7 +128,7 @@ async def begin_in_conversation(run: Run, started: Started, goal: Goal) -> None:
     messages = [*conversation.messages, *started.history] if awaited else []
     shown = {call.id for message in messages for call in message.calls}
     shown |= {message.text for message in messages if message.role == "user"}
-    news = news_of(awaited, started.awaited, shown)
+    news = news_of(awaited, started.awaited, shown, started.window)
     try:
         others = [guard for guard in config.guards if guard not in own_guards]
         begin(run, started, await apply_guards(others, goal, run.context), news)
