@@ -132,3 +132,14 @@ def test_a_loaded_skill_outlasts_compaction_and_later_turns(kept_in):
     assert len(turns) < len(agent.model.requests)
     copies = {sum(BODY in each.text for each in request.messages) for request in turns[1:]}
     assert copies <= {1, 2}
+
+
+@pytest.mark.parametrize(
+    "front",
+    ['"description": One two', "  description: One two", 'description : "One\ntwo"'],
+    ids=repr,
+)
+def test_any_valid_yaml_gives_the_description(front):
+    write("other/SKILL.md", f"---\n{front}\n---\nText.")
+    (agent := skilled(["Ok."])).run("Hi")
+    assert "- other: One two\n" in agent.model.requests[0].instructions

@@ -139,14 +139,18 @@ def _read_skill(file: Path) -> Skill:
 
 
 def _read_fields(front_matter: str) -> dict[str, str]:
-    """Read each field alone, so that a mistake in another does not cost the skill."""
-    fields = {}
+    """Read the YAML; or else each field alone, so that a mistake in another costs no skill."""
+    fields = _texts_in(front_matter)
     for field in _FIELD.finditer(front_matter):
-        try:
-            value = yaml.load(field[0], yaml.BaseLoader)[field[1]]  # it makes only text
-        except (yaml.YAMLError, TypeError, KeyError, RecursionError):
-            value = None
-        if not isinstance(value, str):  # such as with a colon that should have been quoted
-            value = field[0].partition(":")[2].strip()
-        fields[field[1]] = value
+        if field[1] not in fields:
+            as_written = field[0].partition(":")[2].strip()  # such as with an unquoted colon
+            fields[field[1]] = _texts_in(field[0]).get(field[1], as_written)
     return fields
+
+
+def _texts_in(document: str) -> dict[str, str]:
+    try:
+        fields = yaml.load(document, yaml.BaseLoader).items()  # it makes no objects
+    except (yaml.YAMLError, AttributeError, RecursionError):
+        return {}
+    return {key: value for key, value in fields if isinstance(value, str)}
