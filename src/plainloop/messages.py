@@ -5,7 +5,7 @@ import copy
 import json
 import mimetypes
 import re
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence, Set
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -339,13 +339,19 @@ def _content_part(part: Any) -> str | Media:
 
 def as_json(value: object, what: str, max_bytes: int) -> str:
     """Encode a caller's value, or raise SetupError if JSON cannot hold it as it is."""
-    import pydantic_core  # slow to import
-
     try:
-        plain = pydantic_core.to_jsonable_python(value)
-        encoded = json.dumps(plain, ensure_ascii=False, allow_nan=False).encode()
+        encoded = json.dumps(value, ensure_ascii=False, allow_nan=False, default=_as_plain).encode()
     except (ValueError, TypeError, RecursionError) as error:
         raise SetupError(f"{what} must be something that JSON can hold ({error}).") from None
     if len(encoded) > max_bytes:
         raise SetupError(f"{what} has {len(encoded):,} bytes as JSON: keep it to {max_bytes:,}.")
     return encoded.decode()
+
+
+def _as_plain(value: object) -> Any:
+    """Convert a value that has a usual form in JSON, such as a date or a pydantic model."""
+    import pydantic_core  # slow to import
+
+    if isinstance(value, Set | bytes | Iterator):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return pydantic_core.to_jsonable_python(value)

@@ -21,7 +21,7 @@ from plainloop import (
     tool,
     toolbox,
 )
-from plainloop.testing import call
+from plainloop.testing import ScriptedModel, call
 from plainloop.worker.feeding import work
 from plainloop.worker.worker import Worker
 
@@ -113,6 +113,8 @@ def test_cancelling_withdraws_a_wait():
     [
         (lambda agent: agent.deliver("k", object()), "JSON"),
         (lambda agent: agent.deliver("k", float("nan")), "JSON"),
+        (lambda agent: agent.deliver("k", {"ids": {1, 2}}), "JSON.*set"),
+        (lambda agent: agent.deliver("k", b"x"), "JSON.*bytes"),
         (lambda agent: agent.deliver("", 1), "key"),
         (lambda agent: agent.submit("Hi", at=datetime.now()), "time zone"),
         (lambda agent: Wait(until=datetime.now()), "time zone"),
@@ -216,3 +218,24 @@ def test_the_model_can_withdraw_an_approval():
     with pytest.raises(SetupError, match="withdrawn by the assistant"):
         agent.resume(first.id, approve=first.pending)
     assert (agent.pending(), bank.paid) == ([], [])
+
+
+def test_polling_with_a_sleep_between_is_not_going_in_circles():
+    states = iter(["running"] * 6 + ["ready"])
+
+    @tool(read_only=True)
+    def status() -> str:
+        return next(states)
+
+    replies = [*[call("status"), call("sleep", seconds=0)] * 6, call("status"), "It is ready."]
+    agent = Agent(ScriptedModel(replies), tools=[status, sleep])
+    result = agent.run("Wait for the export.")
+    while result.outcome == "pending":
+        result = agent.resume(result.id)
+    assert result.answer == "It is ready."
+
+
+def test_a_user_may_give_the_same_answer_many_times():
+    agent = Agent(ScriptedModel([*[ASK] * 5, "Done."]), tools=[toolbox.ask_user])
+    results = [agent.run(text, thread="t") for text in ["Go", *["I do not know"] * 5]]
+    assert results[-1].answer == "Done."

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
-import pydantic
-
 from plainloop._util.text import short_hash
 from plainloop.messages import Json
 from plainloop.tools.render import render
@@ -60,7 +58,7 @@ def _spell(value: Any) -> str:
 
 def _normalized(value: Any) -> Any:
     """Give equal values one form: a decimal has several, and a set's order varies by process."""
-    if isinstance(value, pydantic.BaseModel):
+    if hasattr(type(value), "model_fields"):  # a pydantic model
         value = dict(value)
     elif dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
