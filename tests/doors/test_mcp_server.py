@@ -214,6 +214,7 @@ SCENARIOS = [
     "server-session-lifecycle",
     "server-sse-multiple-streams",
     "http-header-validation",
+    "dns-rebinding-protection",
     "ping",
     "tools-list",
 ]
@@ -225,3 +226,25 @@ def test_conformance(serve, desk, scenario):
     command = [npm_program("conformance"), "server", "--url", f"{url}/mcp", "--scenario", scenario]
     done = subprocess.run(command, capture_output=True, encoding="utf-8")
     assert done.returncode == 0 and " 0 failed" in done.stdout, done.stdout + done.stderr
+
+
+def test_a_login_admits_callers_only_under_the_servers_own_names(serve, desk):
+    def status(api, host, path="/mcp"):
+        headers = {"Host": host, "Accept": "application/json, text/event-stream"}
+        client = {"name": "test", "version": "1"}
+        params = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client}
+        body = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": params}
+        method = "POST" if path == "/mcp" else "GET"
+        return api.request(method, path, headers=headers, json=body).status_code
+
+    with_token = serve(desk.agent(), login=login)
+    with with_token.using("user-ann") as ann:
+        for host in ("localhost:80", "[::1]:80", "[::1]", "127.0.0.1", "desk.localhost"):
+            assert status(ann, host) == 200, host
+        for host in ("shop.example", "localhost.shop.example", "127.0.0.1.shop.example:80"):
+            assert status(ann, host) == 421, host
+        assert status(ann, "shop.example", "/api/runs") == status(with_token, "shop.example") == 200
+
+    with serve(desk.agent(), login=login, hosts=["https://Shop.example/"]).using("user-ann") as ann:
+        assert status(ann, "shop.example:8443") == status(ann, "localhost") == 200
+        assert status(ann, "other.example") == status(ann, "other.example", "/api/runs") == 421

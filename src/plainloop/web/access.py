@@ -1,9 +1,11 @@
 """Who is asking: a token, a cookie or the app's own login. The service knows their rights."""
 
 import hmac
+import ipaddress
 import os
+import re
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -17,7 +19,9 @@ Login = Callable[[Request], Awaitable[Caller | None] | Caller | None]
 
 
 class Access:
-    def __init__(self, token: str | None, chat_token: str | None, login: Login | None) -> None:
+    def __init__(
+        self, token: str | None, chat_token: str | None, login: Login | None, hosts: Sequence[str]
+    ) -> None:
         self.token = _given(token, "PLAINLOOP_TOKEN")
         self.chat_token = _given(chat_token, "PLAINLOOP_CHAT_TOKEN")
         self.generated = not (self.token or login)
@@ -26,6 +30,7 @@ class Access:
         if self.token and self.token == self.chat_token:
             raise SetupError("The chat token is the same as the token: choose two secrets.")
         self._login = login
+        self._hosts = set(map(_host_name, [hosts] if isinstance(hosts, str) else hosts))
         self.secret = self.token or secrets.token_hex()
         # Browsers share cookies between ports, so each token has a cookie of its own name.
         self.cookie = f"plainloop_{self._sign('name')[:8]}", self._sign("session")
@@ -48,7 +53,21 @@ class Access:
             raise HTTPException(401, problem, {"WWW-Authenticate": "Bearer"})
         if not (isinstance(caller, Caller) and (caller.staff or caller.name)):
             raise TypeError("login must return None, Caller(name) or Caller(name, staff=True).")
+        self._refuse_other_hosts(request)
         return caller
+
+    def _refuse_other_hosts(self, request: Request) -> None:
+        """Stop DNS rebinding, by which a page of another site reaches this server under its name.
+
+        Such a page has no token, but a login may admit it. With no `hosts` this checks only what
+        MCP requires, since a proxy on the same machine passes on a name that is not known here.
+        """
+        name = _host_name(request.headers.get("host", ""))
+        address, _ = request.scope.get("server") or ("", None)
+        is_local_mcp = request.scope["path"].endswith("/mcp") and _is_loopback(address)
+        if (self._hosts or is_local_mcp) and not (name in self._hosts or _is_loopback(name)):
+            problem = f"This server does not go by the name {name!r}: add it to App(hosts=[…])."
+            raise HTTPException(421, problem)
 
     def came_by_link(self, request: Request) -> bool:
         return request.method == "GET" and _same(request.query_params.get("token", ""), self.token)
@@ -65,6 +84,18 @@ def _given(token: str | None, variable: str) -> str:
     if not (token.isascii() and token.isprintable()):
         raise SetupError(f"{variable} goes into a header, so use only printable ASCII in it.")
     return token
+
+
+def _host_name(host: str) -> str:
+    """Take the scheme, the port and the brackets off a host."""
+    return re.sub(r"^\w+://|(:\d+)?/?$", "", host.lower()).strip("[]")
+
+
+def _is_loopback(name: str) -> bool:
+    try:
+        return ipaddress.ip_address(name.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return name == "localhost" or name.endswith(".localhost")
 
 
 def _same(given: str, secret: str) -> bool:

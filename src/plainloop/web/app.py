@@ -1,7 +1,7 @@
 """The ASGI app: every request is identified, routed, and answered with the same safeguards."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
 from starlette.applications import Starlette
@@ -46,6 +46,8 @@ class App:
         token: Staff's secret. The default is PLAINLOOP_TOKEN; or else, with no `login`, a new one.
         chat_token: For an application that only chats. The default is PLAINLOOP_CHAT_TOKEN.
         login: Your own login: a function from the request to a `Caller`, or to None.
+        hosts: The names, besides loopback's, under which `login` admits anyone. The default is any
+            name, except at `/mcp` on a loopback address.
         read_only: Show the store, and change nothing.
         workers: Hand runs to `plainloop worker`. The default is to, with a PostgreSQL store.
         max_runs: More runs at once are refused with 429.
@@ -59,6 +61,7 @@ class App:
         token: str | None = None,
         chat_token: str | None = None,
         login: Login | None = None,
+        hosts: Sequence[str] = (),
         read_only: bool = False,
         workers: bool | None = None,
         max_runs: int = MAX_RUNS,
@@ -66,7 +69,7 @@ class App:
     ) -> None:
         if min(max_runs, max_body) < 1:
             raise SetupError("The limits on runs and on bytes must be 1 or more.")
-        self.access = Access(token, chat_token, login)
+        self.access = Access(token, chat_token, login, hosts)
         self.service = RunService(
             agent,
             secret=self.access.secret,
