@@ -18,6 +18,7 @@ from plainloop import Agent, tool
 from plainloop.journal import open_journal
 from plainloop.protocols import Journal
 from plainloop.testing import ScriptedModel, call
+from plainloop.web import Caller
 from plainloop.web.views import indexer
 
 
@@ -52,6 +53,25 @@ def test_every_part_of_a_run_is_searched(serve):
         assert found(api, search) == [], search
     assert found(api, "款") == found(api, " ") == [other.id, run.id]
     assert found(api, "款", user="Ann.Lee") == found(api, "款", before=other.id) == [run.id]
+
+
+@pytest.mark.usefixtures("either_store")
+def test_the_api_searches_as_the_pages_do_but_only_for_staff(serve):
+    lookup = tool(lambda: "风险很高", name="lookup", read_only=True)
+    agent = Agent(ScriptedModel([call("lookup"), "Done."] * 5), tools=[lookup])
+    ids = [agent.run("Hello.", user="ann", metadata={"odd": n % 2}).id for n in range(5)]
+    api = serve(agent, login=lambda _: Caller("ann"))
+
+    def listed(client, **query):
+        return [run["id"] for run in client.get("/api/runs", params=query).json()]
+
+    assert listed(api, search="风险 ") == ids[::-1]
+    assert listed(api, search=ids[2][:8]) == [ids[2]]
+    assert listed(api, search="风险", metadata='{"odd": 1}', limit=2) == [ids[3], ids[1]]
+    assert listed(api, search="风险", before=ids[2], limit=1) == [ids[1]]
+    assert listed(api, search="风险", outcome="pending", limit=2) == []
+    with api.using(None) as ann:
+        assert (listed(ann, search="风险"), listed(ann, search="hello")) == ([], ids[::-1])
 
 
 @pytest.mark.usefixtures("either_store")

@@ -7,11 +7,13 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from plainloop.errors import Reason, SetupError
 from plainloop.evals.saving import case_of_thread
 from plainloop.events import Approver, ItemKind, Outcome
+from plainloop.journal.overview import Selection
 from plainloop.messages import Json, Usage
 from plainloop.protocols import Pending, RunRecord
 from plainloop.runs.result import Action
@@ -19,6 +21,7 @@ from plainloop.runs.service import MAX_MESSAGE_CHARACTERS
 from plainloop.service import START, Cursor, RunHandle
 from plainloop.web.context import Endpoint, RequestContext
 from plainloop.web.responses import HEARTBEAT, event_stream, frame, json_response
+from plainloop.web.views.indexer import SEARCH_PATIENCE_SECONDS
 
 PageSize = Annotated[int, Meta(ge=1, le=1000)]
 
@@ -170,6 +173,9 @@ async def start(context: RequestContext, body: Start) -> Response:
 
 async def runs(context: RequestContext, asked: RunListing) -> list[Json]:
     """List runs, newest first. For the next page, give the last id as `before`."""
+    # The index holds tools' results, which a customer could otherwise read by guessing.
+    if asked.search and context.caller.staff and not asked.parent:
+        return await _search(context, asked.search, asked)
     return await context.service.runs(context.caller, **_filters(asked))
 
 
@@ -249,6 +255,28 @@ async def forget(context: RequestContext) -> Json:
     """Delete a remembered fact for good."""
     memory, fact_id = context.agent.fact_memory, context.request.path_params["fact"]
     return {"changed": memory is not None and bool(await memory.aforget(fact_id))}
+
+
+async def _search(context: RequestContext, text: str, asked: RunListing) -> list[Json]:
+    """Find runs as the pages do, and keep those that pass the other filters."""
+    service, indexer, filters = context.service, context.app.indexer, _filters(asked)
+    if not indexer.overview:
+        return await service.runs(context.caller, **filters)
+    if not await indexer.catch_up(SEARCH_PATIENCE_SECONDS):
+        problem = "The runs are still being indexed for search: try again in a moment."
+        raise HTTPException(503, problem, {"Retry-After": "1"})
+
+    found: list[Json] = []
+    selection = Selection(asked.agent, asked.user, asked.thread, before=asked.before)
+    while len(found) < asked.limit:
+        listed = await indexer.overview.runs(selection, text, asked.limit)
+        for record, _ in listed:
+            this_run = filters | {"id": record.id, "search": None}
+            found += await service.runs(context.caller, **this_run)
+        if len(listed) < asked.limit:
+            break
+        selection = selection._replace(before=listed[-1].record.id)
+    return found[: asked.limit]
 
 
 def _filters(asked: RunListing | ItemListing) -> Any:

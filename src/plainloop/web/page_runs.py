@@ -21,11 +21,11 @@ from plainloop.web.views.cards import cards_of_run
 from plainloop.web.views.chart import chart_of
 from plainloop.web.views.figures import has_escalated, load_team, tallies
 from plainloop.web.views.flow_graph import draw_flow
+from plainloop.web.views.indexer import SEARCH_PATIENCE_SECONDS
 
 DAYS = 30
 # How long a page waits for the overview to cover the latest runs. Then it says that it does not.
 PATIENCE_SECONDS = 2
-SEARCH_PATIENCE_SECONDS = 10
 
 Status = Literal["done", "pending", "running", "escalated", "ever_escalated", "closed"]
 

@@ -24,6 +24,7 @@ MAX_TEXT = 100_000  # characters that are searched of one message, call or resul
 MAX_RUN_TEXT = 1_000_000  # and of a run, whose results are the first to be left out
 WINDOW = 1000  # runs that one query looks at
 BATCH_STEPS = 300  # about how many are summarized in one transaction
+SEARCH_PATIENCE_SECONDS = 10  # how long a search waits for the latest runs to be covered
 
 
 def overview_of(journal: Journal) -> Overview | None:
