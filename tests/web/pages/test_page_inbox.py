@@ -13,7 +13,7 @@ from browsing import GATED, REFUND, expect, press, refresh
 from provider import call
 from served import TOKEN, command, until
 
-from plainloop import Agent, ToolError, ToolSearch, Wait, tool, toolbox
+from plainloop import Agent, Approval, ToolError, ToolSearch, Wait, tool, toolbox
 from plainloop.web import Caller
 
 APP = """
@@ -99,6 +99,19 @@ def test_a_decision_shows_its_outcome_and_is_listed(serve, visit, provider):
     expect(page.locator(".outcome")).to_contain_text([failed, denied])
     press(page, "Decided")
     expect(page.locator(".outcome")).to_contain_text([denied, failed])
+
+
+def test_an_earlier_approval_shows_what_came_of_the_call(serve, visit, shop, provider):
+    provider.say(REFUND, "Refunded.", REFUND, "Sorry.", REFUND)
+    agent = shop.agent(refund={"requires_approval": Approval("user", "staff")})
+    for last_word in ("approve", "deny", None):
+        run = agent.run("Refund A.", user="ann")
+        run = agent.resume(run.id, approve=[run.pending[0].id], by="ann")
+        if last_word:
+            agent.resume(run.id, by="lee", **{last_word: [run.pending[0].id]})
+    page = visit(serve(agent), "/inbox/decided")
+    listed = ["ann.*still waiting", "lee.*not run", "ann.*not run", "lee.*It ran", "ann.*It ran"]
+    expect(page.locator(".outcome")).to_have_text([re.compile(each, re.S) for each in listed])
 
 
 def test_what_was_done_about_an_escalation_is_listed_too(serve, visit, shop, provider):

@@ -65,8 +65,11 @@ def _decisions(top: State, state: State, prefix: str) -> list[Decision]:
         return []
     asked = {each.id: each for each in state.events if isinstance(each, Asked)}
     following: dict[str, Asked | CallFinished] = {}  # by call id: what came next for it
+    closed = {each.id for each in state.events if isinstance(each, Decided)}
     found = []
     for event in reversed(state.events):
+        if isinstance(event, Asked) and event.id in closed and event.kind != "in_doubt":
+            continue  # the call no longer waits for this, so its outcome is what came after
         if isinstance(event, Asked | CallFinished):
             following[event.call_id] = event
         elif isinstance(event, Decided):
