@@ -18,7 +18,7 @@ from pydantic import BaseModel
 from served import CHAT_TOKEN, TOKEN, events_of, on_a_port, serve, until  # noqa: F401
 from starlette.testclient import TestClient
 
-from plainloop import Agent, Handoff, Reply, SetupError, Wait, evals, testing, tool
+from plainloop import Agent, Approval, Handoff, Reply, SetupError, Wait, evals, testing, tool
 from plainloop.testing import ScriptedModel
 from plainloop.web import App
 
@@ -102,6 +102,23 @@ def test_nothing_but_true_approves(front, desk, payload):
     assert "400" in front.error
     assert not desk.done
     assert front.resume(True).texts == ["Finished. cancel is done"]
+
+
+@pytest.mark.parametrize("token", ["user-ann", CHAT_TOKEN])
+def test_an_earlier_turns_outcome_arrives_after_a_later_message(node, serve, token):
+    refund = tool(lambda: "ok", name="refund", requires_approval=Approval("staff", "user"))
+    script = [testing.call("refund"), "It still waits.", "Refunded.", "Bye."]
+    agent = Agent(ScriptedModel(script), tools=[refund])
+    api = serve(agent, login=login)
+    front = FrontEnd(node, api.url, token).run("Refund it.").run("Any news?")
+    assert front.run().texts[1:] == ["It still waits."] and not front.interrupts
+
+    [item] = agent.pending()
+    api.act({"id": item.run_id}, "approve", call=item.id, wait=True)
+    assert len(front.run().interrupts) == 1
+    assert front.resume({"approved": True}).texts[1:] == ["It still waits.", "Refunded."]
+    assert front.run().texts[1:] == ["It still waits.", "Refunded."]
+    assert front.run("Thanks.").run().texts[1:] == ["It still waits.", "Refunded.", "Bye."]
 
 
 def test_a_question_and_then_a_confirmation_and_a_second_turn(front, desk):

@@ -28,10 +28,7 @@ async def answer(service: RunService, caller: Caller, body: bytes) -> AsyncGener
     if request.said:
         run, after = await _start(service, caller, request), START
 
-    shown_id = service.rights.id_for(caller, run.id)
-    # JSON goes out only once it is valid.
-    translator = Translator(request, shown_id, streams_text=not service.agent.output)
-    return _frames(service, caller, run, after, translator)
+    return _frames(service, caller, run, after, request)
 
 
 async def _resume(
@@ -71,8 +68,11 @@ async def _start(service: RunService, caller: Caller, request: Request) -> RunHa
 
 
 async def _frames(
-    service: RunService, caller: Caller, run: RunHandle, after: Cursor, translator: Translator
+    service: RunService, caller: Caller, run: RunHandle, after: Cursor, request: Request
 ) -> AsyncGenerator[bytes, None]:
+    shown_id = service.rights.id_for(caller, run.id)
+    # JSON goes out only once it is valid.
+    translator = Translator(request, shown_id, streams_text=not service.agent.output)
     yield _encode(translator.start())
     try:
         async with contextlib.aclosing(service.follow(caller, run, after)) as batches:
@@ -80,7 +80,11 @@ async def _frames(
                 heard = (each for _, event in batch for each in translator.hear(event))
                 if frames := _encode(heard) if batch else HEARTBEAT:
                     yield frames
-        yield _encode(translator.finish(await service.view(caller, run)))
+        views = [await service.view(caller, run)]
+        # The user may have written on while an earlier turn waited for staff or for an event.
+        for earlier in await service.gone_on_since(caller, run) if request.asks_again else ():
+            views.append(await service.view(caller, earlier, wait=True))
+        yield _encode(translator.finish(views))
     except Exception as error:  # the client would take a stream that just stops for a whole one
         yield _encode([ag.RunErrorEvent(message=words_for_caller(error))])
 

@@ -44,6 +44,7 @@ class Request:
         end = said_until if starts_a_turn else answered_until or len(messages)
         after = takewhile(lambda each: each.role != "assistant", messages[end:])
         self.kept = [*messages[:end], *after]
+        self.asks_again = not answered and len(self.kept) < len(messages)
 
     @property
     def user(self) -> str | None:

@@ -72,13 +72,15 @@ class Translator:
                 steps = list(map(msgspec.structs.asdict, event.steps))
                 yield self._activity("plan", "", {"steps": steps})
 
-    def finish(self, view: Json) -> Events:
-        """Send what the client still lacks of the run's end, and what it waits for."""
+    def finish(self, views: list[Json]) -> Events:
+        """Send what the client still lacks of each run's end, until one waits for the user."""
         yield from self._take_back_reply()  # one that never ended
-        items = forms.items_for_user(view)
-        if not (items or self._said.strip().endswith(view["text"].strip())):
-            yield from self._add_text(view["text"])
-            yield from self._end_reply()
+        for view in views:
+            if items := forms.items_for_user(view):
+                break
+            if not self._said.strip().endswith(view["text"].strip()):
+                yield from self._add_text(view["text"])
+                yield from self._end_reply()
 
         interrupts, for_front_end = [], []
         for item in items:

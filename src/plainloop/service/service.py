@@ -22,7 +22,7 @@ from plainloop.runs import decisions
 from plainloop.runs.config import Host, idle_config
 from plainloop.runs.drive import CANCELLED
 from plainloop.runs.linking import reply_records
-from plainloop.runs.load import claimed, load_outcome, load_state, unknown_run
+from plainloop.runs.load import claimed, find_run, load_outcome, load_state, unknown_run
 from plainloop.runs.result import Result, result_of, said_to_user
 from plainloop.runs.resume import Occasion, continue_run, relay
 from plainloop.runs.service import store_delivery
@@ -140,6 +140,21 @@ class RunService:
     async def find(self, caller: Caller, given_id: str) -> RunHandle:
         """Look a run up as `record` does, to follow it or to act on it."""
         return RunHandle((await self.record(caller, given_id)).id)
+
+    async def gone_on_since(self, caller: Caller, run: RunHandle) -> list[RunHandle]:
+        """Find the earlier turns of a run's thread that have gone on since that run last did."""
+        own = await find_run(self.agent.journal, await self._working_id(run))
+        if own.thread is None:
+            return []
+        found = [
+            each
+            for each in await self.agent.aruns(thread=own.thread, user=own.user, before=own.id)
+            if each.user == own.user
+            and each.updated > own.updated
+            and each.reason != "superseded"
+            and self.rights.may_see(caller, self.rights.id_for(caller, each.id), each)
+        ]
+        return [RunHandle(each.id) for each in sorted(found, key=lambda each: each.updated)]
 
     async def runs(self, caller: Caller, **filters: Unpack[Filters]) -> list[Json]:
         """List the caller's runs, newest first."""
