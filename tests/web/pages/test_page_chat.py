@@ -104,6 +104,35 @@ def test_only_safe_links_are_links(url):
     assert "<a" not in render_markdown(f"[a]({url}) <{url}> [b]\n\n[b]: {url}")
 
 
+def test_a_sub_agents_question_stays_once_it_is_answered(serve, visit, provider):
+    asking = call("ask_user", question="Which order?")
+    provider.say(call("clerk", task="Find it."), asking, "INTERNAL", "It has shipped.")
+    clerk = Agent(provider.model(), name="clerk", tools=[toolbox.ask_user])
+    page = visit(serve(Agent(provider.model(), tools=[clerk])), "/chat")
+    say(page, "Where is it?")
+    expect(page.locator(".markdown")).to_have_text("Which order?")
+    say(page, "Order A.")
+    said = ["Where is it?", "Which order?", "Order A.", "It has shipped."]
+    expect(page.locator(".said, .markdown")).to_have_text(said)
+
+
+@pytest.mark.parametrize(
+    ("text", "html"),
+    [
+        ("**注意：**请先付款", "<strong>注意：</strong>请先付款"),
+        (
+            "请看**“订单”**一栏，**共50%**的",
+            "请看<strong>“订单”</strong>一栏，<strong>共50%</strong>的",
+        ),
+        ("**金额：**149", "<strong>金额：</strong>149"),
+        ("`求**幂`，2**(3)**4", "<code>求**幂</code>，2**(3)**4"),
+        ("手机138****5678，张**，李**", "手机138****5678，张**，李**"),
+    ],
+)
+def test_bold_works_in_chinese_which_has_no_spaces(text, html):
+    assert render_markdown(text) == f"<p>{html}</p>\n"
+
+
 def test_text_typed_meanwhile_steers_the_run(serve, visit, provider):
     go = threading.Event()
     provider.say(held("To Paris", go, ", then."), "To Lyon, then.")

@@ -27,9 +27,10 @@ async def entries_of(journal: Journal, record: RunRecord, *, for_staff: bool) ->
     if not (own := await journal.read(record.id)):  # it has just been deleted
         return []
     state = fold(own)  # without the turns before it, which only a card needs
-    if not state.is_final or state.has_items():
+    has_children = any(call.started and call.started.child for call in state.calls.values())
+    if not state.is_final or state.has_items() or has_children:
         state = await load_state(journal, record.id)
-    entries = _said(state)
+    entries = _said(state) + _questions(state)
 
     if not state.is_final:
         for mail in await journal.mail(state.id):
@@ -41,6 +42,8 @@ async def entries_of(journal: Journal, record: RunRecord, *, for_staff: bool) ->
             key = f"call-{state.id}/{prefix}{call.call.id}"
             entries.append(Entry("call", key, begun.at, state, call=call))
     for card in await cards_of_run(journal, state):
+        if card.item and card.item.kind == "question":  # it is among what was said
+            continue
         if for_staff or (card.item and card.item.approver == "user"):
             at = card.item.since if card.item else state.at
             entries.append(Entry("card", card.key, at, state, card=card))
@@ -60,7 +63,6 @@ def _said(state: State) -> list[Entry]:
         found.append(Entry("user", f"goal-{state.id}", state.events[0].at, state, state.goal.text))
     is_aside = False
     unaccepted = None  # an answer that may yet be sent back
-    questions = set()
     for event in state.events:
         match event:
             case events.Requested():
@@ -75,13 +77,24 @@ def _said(state: State) -> list[Entry]:
                     add("agent", unaccepted, unaccepted.text)
                     unaccepted = None
                 add("user", event, event.text)
-            case events.Asked(kind="question"):
-                questions.add(event.id)
-                add("agent", event, event.why)
-            case events.Decided(verdict="settled", source="") if event.id in questions:
-                add("user", event, event.text)
     if state.closed and state.closed.outcome == "done":
         add("agent", unaccepted or state.closed, state.answer)
     elif unaccepted and not state.ended:
         add("agent", unaccepted, state.answer)
+    return found
+
+
+def _questions(top: State) -> list[Entry]:
+    """List what the agent and its sub-agents asked, and the answers that are not turns."""
+    found = []
+    for state in (top, *(call.child for *_, call in top.walk() if call.child)):
+        asked = set()
+        for event in state.events:
+            key = f"said-{state.id}-{event.seq}"
+            match event:
+                case events.Asked(kind="question"):
+                    asked.add(event.id)
+                    found.append(Entry("agent", key, event.at, top, event.why))
+                case events.Decided(verdict="settled", source="") if event.id in asked:
+                    found.append(Entry("user", key, event.at, top, event.text))
     return found

@@ -1,6 +1,7 @@
 """An answer's Markdown as HTML. Untrusted text may have steered it, so it can load nothing."""
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,6 +13,12 @@ from markupsafe import Markup, escape
 from plainloop._util.text import printable
 
 MAX_MARKDOWN = 100_000  # characters; a longer text is shown as it is
+
+# CommonMark takes `**注意：**请` for plain text, since no space follows the punctuation. An
+# invisible character inside each mark makes it bold. A mark before a comma masks a name: `张**，`.
+_JOINER = "\u2060"
+_BOLD = re.compile(r"(?<!\*)\*\*(?![\s*，。、；）])([^*\n]+)(?<!\s)\*\*(?!\*)")
+_CJK = re.compile("[\u3000-\u30ff\u3400-\u9fff\uac00-\ud7af\uff00-\uffef]")
 
 
 class _SafeMarkdown(MarkdownIt):
@@ -28,8 +35,13 @@ class _SafeMarkdown(MarkdownIt):
 def render_markdown(text: str) -> Markup:
     if len(text) > MAX_MARKDOWN:
         return Markup('<p class="text">{}</p>').format(printable(text))
+    html = _parser().render(_BOLD.sub(_padded, printable(text))).replace(_JOINER, "")
     # The second time is for the direction marks that were written as entities.
-    return Markup(printable(_parser().render(printable(text))))
+    return Markup(printable(html))
+
+
+def _padded(bold: re.Match[str]) -> str:
+    return f"**{_JOINER}{bold[1]}{_JOINER}**" if _CJK.search(bold[1]) else bold[0]
 
 
 @functools.cache
