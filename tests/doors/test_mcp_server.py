@@ -126,22 +126,24 @@ def test_progress_rises_and_only_staff_get_a_tools_words(serve, desk, mode):
 
 
 @either_era
-def test_a_call_that_timed_out_is_joined_by_its_retry(serve, desk, mode):
+@pytest.mark.parametrize("goal", ["note slow", "ask_user note slow"])
+def test_a_call_that_timed_out_is_joined_by_its_retry(serve, desk, mode, goal):
     may_end = threading.Event()
     server = serve(desk.agent(tool(lambda: may_end.wait(60), name="slow")), login=login)
 
     async def use():
-        async with mcp_client(server.url, mode=mode) as client:
-            first = asyncio.create_task(client.call_tool("desk", {"goal": "note slow"}))
+        async with mcp_client(server.url, mode=mode, elicitation_callback=Person()) as client:
+            first = asyncio.create_task(client.call_tool("desk", {"goal": goal}))
             await asyncio.to_thread(until, lambda: desk.done)
             first.cancel()
             await asyncio.sleep(0.3)
             may_end.set()
-            return await client.call_tool("desk", {"goal": "note slow"})
+            return await client.call_tool("desk", {"goal": goal})
 
     assert asyncio.run(use()).structured_content["outcome"] == "done"
     assert desk.done == ["note"]
-    call_over_mcp(server.url, {"goal": "note slow"})  # once it is answered, a call is a new one
+    client = {"elicitation_callback": Person()}
+    call_over_mcp(server.url, {"goal": goal}, client=client)  # once answered, a call is a new one
     assert desk.done == ["note", "note"]
 
 

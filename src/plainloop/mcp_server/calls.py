@@ -42,9 +42,10 @@ def build_server(
         try:
             arguments = read_arguments(params.arguments, max_bytes)
             call = ToolCall(service, caller_of(context), context)
-            if run_id := params.request_state or arguments.run_id:
-                return await call.go_on(run_id, arguments.answer, params)
-            return await call.start(arguments, abandoned)
+            if arguments.run_id:
+                run = await call.find(params.request_state or arguments.run_id)
+                return await call.go_on(run, arguments.answer, params)
+            return await call.start(arguments, params, abandoned)
         except Exception as error:
             return refusal(words_for_caller(error))
 
@@ -93,23 +94,33 @@ class ToolCall:
         self._meta: Json = dict(context.meta or {})
         self._reports = 0
 
-    async def start(self, arguments: Arguments, abandoned: AbandonedCalls) -> Outcome:
+    async def start(
+        self, arguments: Arguments, params: types.CallToolRequestParams, abandoned: AbandonedCalls
+    ) -> Outcome:
+        """Start a run; or, with the answers to its forms, go on with the one that this began."""
         user, key = self._text_in_meta("user"), self._text_in_meta("key")
         place = short_hash(repr((self._caller, user, key, arguments.thread or arguments)))
-        starting = abandoned.take(place, arguments) or asyncio.create_task(
+        starting = abandoned.take(place, arguments)
+        if params.request_state:
+            starting = asyncio.create_task(self.find(params.request_state))
+        starting = starting or asyncio.create_task(
             self._service.start(
                 self._caller, arguments.goal, thread=arguments.thread or None, user=user, key=key
             )
         )
         try:
-            return await self._finish(await asyncio.shield(starting), START)
+            return await self.go_on(await asyncio.shield(starting), "", params)
         except asyncio.CancelledError:
             abandoned.add(place, arguments, starting)
             raise
 
-    async def go_on(self, run_id: str, answer: str, params: types.CallToolRequestParams) -> Outcome:
+    async def find(self, run_id: str) -> RunHandle:
+        return await self._service.find(self._caller, run_id)
+
+    async def go_on(
+        self, run: RunHandle, answer: str, params: types.CallToolRequestParams
+    ) -> Outcome:
         """Give a run the user's answers, if there are any, and say how it stands."""
-        run = await self._service.find(self._caller, run_id)
         answers = elicitation.read_responses(params.input_responses or {})
         if answer and not params.request_state:
             items = forms.items_for_user(await self._service.view(self._caller, run))
