@@ -296,6 +296,11 @@ NOW, THEN = datetime.now(UTC), datetime(2026, 3, 9, 8, 5, tzinfo=UTC)
         lambda moment: f"Stamp {moment.ctime()}",
         lambda moment: f"Today is {moment:%A}. The time is {moment:%H:%M}.",
         lambda moment: f"你在{moment.year}年{moment.month}月{moment.day}日（周六）值班。",
+        lambda moment: f"今天是{moment.month}月{moment.day}日。",
+        lambda moment: f"日期：{moment:%m/%d/%y}",
+        lambda moment: f"**Today:** {moment:%B %d}",
+        lambda moment: f"<date>{moment:%Y-%m}</date>",
+        lambda moment: f"Current date (UTC): {moment:%I:%M %p on %A, %B %d}",
     ],
 )
 def test_the_current_date_in_instructions_is_no_difference(spell):
@@ -313,6 +318,7 @@ def test_the_current_date_in_instructions_is_no_difference(spell):
         ),
         ("We close on Sunday at 18:00.", "We close on Saturday at 18:00."),
         ("Due date: 2026-04-01", "Due date: 2026-05-01"),
+        ("截止日期：4月1日", "截止日期：5月1日"),
         ("Today is 2026-03-09. Refund up to 100.", "Today is {}. Refund up to 900."),
     ],
 )

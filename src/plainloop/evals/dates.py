@@ -22,6 +22,8 @@ _PART = "|".join(
         r"\d\d?[-/.]\d\d?[-/.](?:\d{4}|\d\d)",
         r"(?:\d\d)?\d\d[01]\d[0-3]\d(?!\d)",
         r"\d{4} ?年 ?\d\d? ?月",
+        r"\d\d? ?月 ?\d\d? ?[日号]",
+        r"\d{4}-[01]\d(?!\d)",
         rf"{_MONTH}\.? +\d{{4}}",
         rf"{_DAY}[ -](?:of )?{_MONTH}(?:[ ,-]+\d{{4}})?",
         rf"{_MONTH}\.? +{_DAY}(?:,? \d{{4}})?",
@@ -32,10 +34,13 @@ _PART = "|".join(
     ]
 )
 # A date, a time and a weekday, in any combination.
-_MOMENT = re.compile(rf"(?<!\d)((?:{_PART})(?:(?:[t ,(（，]{{0,2}}| at )(?:{_PART}))*)", re.I)
+_MOMENT = re.compile(
+    rf"(?<!\d)((?:{_PART})(?:(?:[t ,(（，]{{0,2}}| at | on |,? the )(?:{_PART}))*)", re.I
+)
 _INTRODUCTION = re.compile(
     r"(\btoday('s \w+)?|\bnow|\bcurrent(ly| (date|time|day|month)[\w /]{0,12})|\bit is"
-    r"|(^|[.\n] ?|\bthe )(date|time)|今天|今日|现在|当前)(日期|时间)?( is|是|为)?[\s:：=(（]*$",
+    r"|(^|[.。\n] ?|\bthe )[<*]*(date|time|日期)|今天的?|今日|现在|当前)(日期|时间)?"
+    r"( ?\(\w+\))?( is|是|为)?[\s:：=(（*\">]*$",
     re.I,
 )
 
