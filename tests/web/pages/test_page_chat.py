@@ -104,6 +104,18 @@ def test_only_safe_links_are_links(url):
     assert "<a" not in render_markdown(f"[a]({url}) <{url}> [b]\n\n[b]: {url}")
 
 
+def test_a_notice_stays_in_its_turn_and_an_answer_is_no_decision(serve, visit, shop, provider):
+    provider.say(call("ask_user", question="Which?"), REFUND, "Soon.")
+    agent = shop.agent(toolbox.ask_user, refund=GATED)
+    for goal in ("Refund me.", "A.", "When?"):
+        agent.run(goal, user="ann", thread="t")
+    api = serve(agent, login=by_header)
+    page = visit(api, "/chat?thread=t", token=None, extra_http_headers={"x-customer": "ann"})
+    said = ["Refund me.", "Which?", "A.", "This is waiting", "When?", "Soon."]
+    expect(page.locator(".said, .markdown, .notice")).to_contain_text(said)
+    assert "ask_user" not in api.get("/inbox/decided").text
+
+
 def test_a_sub_agents_question_stays_once_it_is_answered(serve, visit, provider):
     asking = call("ask_user", question="Which order?")
     provider.say(call("clerk", task="Find it."), asking, "INTERNAL", "It has shipped.")

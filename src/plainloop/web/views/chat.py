@@ -41,14 +41,18 @@ async def entries_of(journal: Journal, record: RunRecord, *, for_staff: bool) ->
         if begun := call.started or call.finished:
             key = f"call-{state.id}/{prefix}{call.call.id}"
             entries.append(Entry("call", key, begun.at, state, call=call))
-    for card in await cards_of_run(journal, state):
+    cards = await cards_of_run(journal, state)
+    for card in cards:
         if card.item and card.item.kind == "question":  # it is among what was said
             continue
         if for_staff or (card.item and card.item.approver == "user"):
             at = card.item.since if card.item else state.at
             entries.append(Entry("card", card.key, at, state, card=card))
     if state.ended and state.ended.outcome != "done":
-        entries.append(Entry("ending", f"end-{state.id}", state.at, state))
+        # A run that waits is dated by its items, since each later turn adds to its events.
+        waits = [card.item.since for card in cards if card.item and not state.ended.reason]
+        at = max(waits, default=state.at)
+        entries.append(Entry("ending", f"end-{state.id}", at, state))
     return entries
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from plainloop import events
 from plainloop._util.aio import BackgroundTask
 from plainloop.errors import StoreError, UnknownRun
-from plainloop.journal.overview import Overview, Stale, Summary, searchable
+from plainloop.journal.overview import Decision, Overview, Stale, Summary, searchable
 from plainloop.journal.sql import SQLJournal
 from plainloop.journal.sqlite.journal import SQLiteJournal
 from plainloop.journal.sqlite.overview import SQLiteOverview
@@ -145,9 +145,13 @@ def _summary(stale: Stale, team: Team) -> Summary:
         cents=None if spent.unpriced else spent.cents,
         seconds=top.seconds,
         tallies=tallies(team),
-        decisions=[each for each in decisions_in(top) if each.by or each.kind != "question"],
+        decisions=[each for each in decisions_in(top) if not _is_users_answer(each)],
         text=_text(team),
     )
+
+
+def _is_users_answer(decision: Decision) -> bool:
+    return decision.kind == "question" and decision.by in (None, decision.user)
 
 
 def _bare_summary(stale: Stale) -> Summary:
