@@ -171,3 +171,9 @@ def test_bad_input_gets_one_sentence(words, status, remedy):
     done = plainloop(*words)
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (status, "", 1)
     assert remedy in done.stderr
+
+
+@pytest.mark.parametrize("command", ["runs", "pending", "delete --user li", "memory list"])
+def test_a_mistyped_store_is_not_passed_off_as_empty(command):
+    assert "no store at stroe.db" in plainloop(*command.split(), "--store", "stroe.db").stderr
+    assert not Path("stroe.db").exists()

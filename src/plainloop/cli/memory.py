@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING
 
 from plainloop._util.text import one_line
-from plainloop.cli.options import Commands, add_command
+from plainloop.cli.options import Commands, add_command, warn_of_missing_store
 from plainloop.cli.terminal import out, out_either, out_json, say
 from plainloop.errors import SetupError
 
@@ -34,6 +34,8 @@ def memory(args: argparse.Namespace) -> int:
         raise SetupError(f'Give the text too, as in: plainloop memory {args.action} "peanuts".')
     if args.action == "list" and text:
         raise SetupError("list takes no text: use --user NAME, or plainloop memory search.")
+    if args.action != "add":
+        warn_of_missing_store(args.store)
     with Memory(args.store, embed=args.embed) as facts:
         if args.action == "forget":
             return _forget(facts, args)

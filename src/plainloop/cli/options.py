@@ -1,10 +1,12 @@
 """The options that commands share."""
 
 import argparse
+import os
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from plainloop._util.json_repair import parse_json
+from plainloop.cli.terminal import say
 from plainloop.errors import SetupError
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
@@ -22,6 +24,20 @@ def add_command(
     if json:
         parser.add_argument("--json", action="store_true", help="print JSON")
     return parser
+
+
+def missing_store(given: str | None) -> str | None:
+    """Say what is wrong if the store that is named is no file, since it would look empty."""
+    named = given or os.environ.get("PLAINLOOP_STORE")
+    if not named or "://" in named or named.startswith("qdrant:"):
+        return None
+    exists = os.path.isfile(os.path.expanduser(named))
+    return None if exists else f"There is no store at {named}: check the path."
+
+
+def warn_of_missing_store(given: str | None) -> None:
+    if problem := missing_store(given):
+        say(problem)
 
 
 def json_object(option: str, text: str) -> dict[str, Any]:

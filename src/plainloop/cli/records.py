@@ -9,7 +9,7 @@ from typing import Any, get_args
 from plainloop._util.aio import block_on
 from plainloop._util.text import one_line
 from plainloop.agent import Agent
-from plainloop.cli.options import Commands, add_command, json_object
+from plainloop.cli.options import Commands, add_command, json_object, warn_of_missing_store
 from plainloop.cli.terminal import out, out_either, out_json
 from plainloop.errors import SetupError
 from plainloop.events import Approver, Event, ItemKind, Replied
@@ -53,6 +53,7 @@ def add_commands(commands: Commands) -> None:
 def runs(args: argparse.Namespace) -> int:
     """List runs, newest first."""
     filters = _filters(args, "outcome", "agent", "user", "thread", "limit")
+    warn_of_missing_store(args.store)
     with Agent(store=args.store) as agent:
         records = agent.runs(**filters)
     if args.json:
@@ -70,6 +71,7 @@ def runs(args: argparse.Namespace) -> int:
 def pending(args: argparse.Namespace) -> int:
     """List what waits for a person, an event or a time, oldest first."""
     names = "kind", "approver", "agent", "user", "thread", "run_id", "name", "older_than", "limit"
+    warn_of_missing_store(args.store)
     with Agent(store=args.store) as agent:
         items = agent.pending(**_filters(args, *names))
     out_either(args.json, items, "\n\n".join(map(_describe, items)) or "Nothing is waiting.")
@@ -151,6 +153,7 @@ def delete(args: argparse.Namespace) -> int:
         raise SetupError("Say which runs to delete: RUN..., --user or --older-than.")
     from plainloop.memory import Memory
 
+    warn_of_missing_store(args.store)
     with Agent(store=args.store, memory=Memory(args.store)) as agent:
         for run_id in args.runs:
             if not agent.runs(id=run_id):

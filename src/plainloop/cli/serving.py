@@ -12,10 +12,10 @@ from urllib.parse import quote
 from plainloop._util.aio import block_on
 from plainloop.agent import Agent
 from plainloop.cli import apps
-from plainloop.cli.options import Commands, add_command
+from plainloop.cli.options import Commands, add_command, missing_store
 from plainloop.cli.terminal import out, say
 from plainloop.errors import SetupError, missing_extra
-from plainloop.journal import default_store, has_queue, is_postgres
+from plainloop.journal import default_store, has_queue
 from plainloop.runs.config import check_models
 
 if TYPE_CHECKING:
@@ -45,10 +45,9 @@ def ui(args: argparse.Namespace) -> int:
     from plainloop.memory import Memory
     from plainloop.web import App
 
-    named = args.store or os.environ.get("PLAINLOOP_STORE")
-    if named and not (is_postgres(named) or os.path.isfile(os.path.expanduser(named))):
-        raise SetupError(f"There is no store at {named}: check the path.")
-    if not (named or os.path.isfile(default_store())):
+    if problem := missing_store(args.store):
+        raise SetupError(problem)
+    if not (args.store or os.environ.get("PLAINLOOP_STORE") or os.path.isfile(default_store())):
         say(f"There is no store at {default_store()} yet. To read another, give --store.")
     agent = Agent(store=args.store, memory=Memory(args.store))
     agent.runs(limit=1)  # a store that cannot be read is refused now
