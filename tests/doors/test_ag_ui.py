@@ -121,6 +121,15 @@ def test_an_earlier_turns_outcome_arrives_after_a_later_message(node, serve, tok
     assert front.run("Thanks.").run().texts[1:] == ["It still waits.", "Refunded.", "Bye."]
 
 
+@pytest.mark.parametrize("own_login", [None, login])
+def test_an_interrupt_outlasts_a_restart_with_only_the_chat_token_set(node, serve, desk, own_login):
+    first, second = (serve(desk.agent(), token=None, login=own_login) for _ in range(2))
+    front = FrontEnd(node, first.url, CHAT_TOKEN).run("cancel")
+    front.url = second.url
+    assert front.resume({"approved": True}).texts == ["Finished. cancel is done"]
+    assert desk.done == ["cancel"]
+
+
 def test_a_question_and_then_a_confirmation_and_a_second_turn(front, desk):
     assert front.run("ask_user cancel").interrupts[0]["message"] == "Which order?"
     front.resume({"answer": "订单 A"}).resume({"approved": True}).run("note")

@@ -1,6 +1,7 @@
 """Who may see and do what. Every door asks here, and has no rule of its own."""
 
 import hmac
+import secrets
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +16,7 @@ from plainloop.runs.start import SubmitOptions
 from plainloop.service.errors import Forbidden
 from plainloop.state import State
 from plainloop.tools.context import check_key
+from plainloop.writes import SECRET
 
 MAX_NAME_CHARACTERS = 200
 
@@ -50,17 +52,25 @@ def belongs_to(agent: Definition, run: RunRecord) -> bool:
 class Rights:
     """The rules for one agent. `secret` signs the ids that a caller with no name is given."""
 
-    def __init__(self, agent: Definition, secret: str) -> None:
+    def __init__(self, agent: Definition, secret: str | None) -> None:
         self._agent = agent
-        self._secret = secret.encode()
+        self._secret = secret
 
     # Seeing runs.
+
+    async def prepare_for(self, caller: Caller) -> None:
+        """Take the store's secret if this caller needs one, so that its ids outlast a restart."""
+        journal = self._agent.journal
+        while not (self._secret or caller.staff or caller.name):
+            await journal.swap(SECRET, None, secrets.token_hex())
+            self._secret = await journal.get(SECRET)
 
     def id_for(self, caller: Caller, run_id: str) -> str:
         """Give a run's id as this caller knows it. For one with no name, it proves ownership."""
         if caller.staff or caller.name:
             return run_id
-        signature = hmac.new(self._secret, f"run {run_id}".encode(), "sha256").hexdigest()
+        assert self._secret
+        signature = hmac.new(self._secret.encode(), f"run {run_id}".encode(), "sha256").hexdigest()
         return f"{run_id}.{signature[:32]}"
 
     def may_see(self, caller: Caller, given_id: str, run: RunRecord) -> bool:

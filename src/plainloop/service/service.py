@@ -5,7 +5,6 @@ import contextlib
 import contextvars
 import functools
 import math
-import secrets
 import time
 import weakref
 from collections.abc import AsyncGenerator, Mapping
@@ -49,7 +48,7 @@ class RunService:
     It returns once its change is on record, and the run goes on in the background.
 
     Args:
-        secret: Signs the run ids of callers with no name. Servers that share a store need the same.
+        secret: Signs the run ids of callers with no name. The default is kept in the store.
         workers: Hand runs to `plainloop worker`, and do none here.
         sweeps: Take up interrupted runs and due mail, unless workers do.
         max_runs: More runs at once are refused with `Overloaded`.
@@ -68,7 +67,7 @@ class RunService:
         self.agent = agent
         self.workers = workers
         self.max_runs = max_runs
-        self.rights = Rights(agent, secret or secrets.token_hex())
+        self.rights = Rights(agent, secret)
         self._runner = Runner(agent)
         self._sweeper = Sweeper(agent, self._runner, max_runs) if sweeps and not workers else None
         self._sweeping: asyncio.Task[None] | None = None
@@ -104,6 +103,7 @@ class RunService:
     ) -> RunHandle:
         """Record a run, or join the one that this caller's `key` has started before."""
         options = self.rights.start_options(caller, asked)
+        await self.rights.prepare_for(caller)
         if self._runner.load >= self.max_runs:
             raise Overloaded("The server has all the runs that it can take: try again in a moment.")
         if options.get("at") is not None:
@@ -133,6 +133,7 @@ class RunService:
     async def record(self, caller: Caller, given_id: str) -> RunRecord:
         """Look a run up. One that is not the caller's looks like one that does not exist."""
         for found in await self.agent.aruns(id=given_id.partition(".")[0]):
+            await self.rights.prepare_for(caller)
             if self.rights.may_see(caller, given_id, found):
                 return found
         raise unknown_run(given_id)

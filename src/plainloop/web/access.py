@@ -31,7 +31,7 @@ class Access:
             raise SetupError("The chat token is the same as the token: choose two secrets.")
         self._login = login
         self._hosts = set(map(_host_name, [hosts] if isinstance(hosts, str) else hosts))
-        self.secret = self.token or secrets.token_hex()
+        self._secret = self.token or secrets.token_hex()
         # Browsers share cookies between ports, so each token has a cookie of its own name.
         self.cookie = f"plainloop_{self._sign('name')[:8]}", self._sign("session")
         conceal(self.token)
@@ -76,7 +76,7 @@ class Access:
         return _same(given, self.token)
 
     def _sign(self, text: str) -> str:
-        return hmac.new(self.secret.encode(), text.encode(), "sha256").hexdigest()[:32]
+        return hmac.new(self._secret.encode(), text.encode(), "sha256").hexdigest()[:32]
 
 
 def _given(token: str | None, variable: str) -> str:

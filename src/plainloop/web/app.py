@@ -72,7 +72,7 @@ class App:
         self.access = Access(token, chat_token, login, hosts)
         self.service = RunService(
             agent,
-            secret=self.access.secret,
+            secret=None if self.access.generated else self.access.token,
             workers=has_queue(agent.journal) if workers is None else workers,
             sweeps=not read_only,
             max_runs=max_runs,
