@@ -242,6 +242,8 @@ def test_a_simulated_user_talks_until_it_is_done():
     [
         (itertools.repeat("And?"), "The simulated user was not done after 3 turns."),
         (["And?", "And?", "[DONE]."], ""),
+        *((["And?", "And?", mark], "") for mark in ("【DONE】", "[done]", "DONE")),
+        (itertools.repeat("Done."), "The simulated user was not done after 3 turns."),
         ([], "The simulated user gave no reply (model_error)."),
     ],
 )

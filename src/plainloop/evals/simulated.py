@@ -1,5 +1,7 @@
 """A model that plays the user of a case."""
 
+import re
+
 from plainloop.agent import Agent
 from plainloop.evals.shared_budget import PaidRehearsal, SharedBudget
 from plainloop.prompt import Instructions
@@ -8,6 +10,7 @@ from plainloop.runs.config import Host
 from plainloop.runs.start import start_run
 
 DONE = "[DONE]"
+_DONE_AS_WRITTEN = re.compile(r"[\[［【] ?done ?[\]］】]|^\W*(?-i:DONE)\W*$", re.I)
 GREETING = "Hello! How can I help you?"
 RULES = f"""\
 You play a customer who writes to an assistant. Each message that you get is the assistant's.
@@ -44,6 +47,6 @@ class SimulatedUser:
         if ended.outcome != "done":
             raise NoReply(f"The simulated user gave no reply ({ended.reason}). {ended.detail}")
         # Words before the mark, such as a last "yes", still reach the assistant.
-        message, mark, _ = state.answer.partition(DONE)
-        self._is_done = bool(mark)
-        return message.strip() if any(map(str.isalnum, message)) or not mark else None
+        message, *after_mark = _DONE_AS_WRITTEN.split(state.answer)
+        self._is_done = bool(after_mark)
+        return message.strip() if any(map(str.isalnum, message)) or not after_mark else None
