@@ -130,6 +130,17 @@ def test_an_interrupt_outlasts_a_restart_with_only_the_chat_token_set(node, serv
     assert desk.done == ["cancel"]
 
 
+def test_staff_see_a_corrected_call_as_it_ran(node, serve):
+    refund = tool(lambda order: "ok", name="refund", requires_approval=True)
+    agent = Agent(ScriptedModel([testing.call("refund", order="A"), "Done."]), tools=[refund])
+    api = serve(agent)
+    front = FrontEnd(node, api.url, TOKEN).run("Refund it.")
+    [item] = agent.pending()
+    api.act({"id": item.run_id}, "approve", call=item.id, arguments={"order": "B"}, wait=True)
+    shown = [each["delta"] for each in front.run().events if each["type"] == "TOOL_CALL_ARGS"]
+    assert shown == ['{"order":"B"}']
+
+
 def test_a_question_and_then_a_confirmation_and_a_second_turn(front, desk):
     assert front.run("ask_user cancel").interrupts[0]["message"] == "Which order?"
     front.resume({"answer": "订单 A"}).resume({"approved": True}).run("note")

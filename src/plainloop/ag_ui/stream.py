@@ -57,6 +57,9 @@ class Translator:
                 yield from self._end_reply()
             case events.RequestFailed() | {"type": "RequestFailed"}:
                 yield from self._take_back_reply()
+            case events.Decided(arguments=dict(corrected)):
+                if call := self._chosen.get(event.id.partition("@")[0]):
+                    self._chosen[call.id] = call.replace(arguments=corrected)
             case events.CallStarted() if event.name not in self._front_end_tools:
                 if call := self._chosen.get(event.call_id):
                     yield from self._call(self._internal_id(call.id), call.name, call.arguments)
