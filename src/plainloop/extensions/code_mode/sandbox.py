@@ -84,7 +84,10 @@ class Sandbox:
         # A small model writes a stand-in for a tool, and then believes what that returns.
         defined = re.findall(r"^(?:async +)?def +(\w+)", code, re.MULTILINE)
         if name := next(filter(self._functions.__contains__, defined), None):
-            return self.stopped(f"It did not run, because it defines {name}. Just await that.")
+            return self.stopped(
+                f"It did not run, because it defines {name}, which exists already. Leave out "
+                f"every def, and send only the statements, such as: result = await {name}(...)"
+            )
         return await self._step(self._start(code, seed))
 
     async def resume(self, answers: list[Any]) -> list[Call] | Outcome:

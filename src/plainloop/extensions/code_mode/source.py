@@ -22,21 +22,25 @@ from plainloop.tools.tool import Tool
 from plainloop.tools.toolset import Toolset
 
 DESCRIPTION = """\
-Run a Python script that calls the functions below. Use it whenever you need one of them, and do \
-the whole job in one script, such as:
-users = [await get_user(name=name) for name in await list_names()]
-print([user["name"] for user in users if user["age"] > 30])
-- Await each call, and keep its value in a variable. `await asyncio.gather(...)` makes several at \
-once.
+Run a few lines of Python that call the functions below. Use it whenever you need one of them, and \
+do the whole job in one script.
 - You see only what the script prints and the value of its last line. Keep that small.
 - A call that fails or is refused raises RuntimeError. What ran before it stays done.
 - Nothing is kept between scripts. There are no files and no network.
-- You may import asyncio, collections, csv, dataclasses, datetime, decimal, itertools, json, math, \
-random, re, statistics and time. Not supported: other modules, yield, del, @property, exception \
-classes of your own, and return_exceptions.
+- `await asyncio.gather(...)` makes several calls at once. The only other modules are \
+collections, csv, dataclasses, datetime, decimal, itertools, json, math, random, re, statistics \
+and time. Not supported: yield, del, @property, exception classes of your own, and \
+return_exceptions.
 
-These functions exist already. Only await them, and never define or import them:
+These functions exist already:
 """
+# It comes last, since a small model otherwise writes a whole program with functions of its own.
+EXAMPLE = """
+
+Start at once with the first call, as in this whole script for another job:
+names = await list_names()
+users = [await get_user(name) for name in names]
+print([user["name"] for user in users if user["age"] > 30])"""
 
 
 class CodeMode(Wrapper):
@@ -77,7 +81,9 @@ def _suits_a_script(tool: Tool) -> bool:
     return isinstance(tool, Delegate) or not isinstance(tool, ManagedTool)
 
 
-def _takes(run: Run, call: Call, code: Annotated[str, "The Python script."]) -> None:
+def _takes(
+    run: Run, call: Call, code: Annotated[str, "A few statements that use the functions."]
+) -> None:
     """Stand for the interface of `run_code`."""
 
 
@@ -94,7 +100,7 @@ class RunCode(Delegate):
         signatures = "\n\n".join(signature(names[tool.name], tool) for tool in tools)
         agent = Definition(
             name="run_code",
-            description=DESCRIPTION + signatures,
+            description=DESCRIPTION + signatures + EXAMPLE,
             journal=open_journal(":memory:"),  # it works in its parent's
             needs_model=False,
             tools=list(tools),
