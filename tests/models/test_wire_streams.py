@@ -12,7 +12,7 @@ from provider import Raw, Say, call, delta, sse
 
 from plainloop import Agent
 from plainloop._util.sse import EventParser
-from plainloop.messages import Message, Request
+from plainloop.messages import Message, Request, parsed
 from plainloop.models.formats.anthropic import MessagesWire
 from plainloop.models.formats.chat import ChatWire
 from plainloop.models.formats.markup import TextFilter, split_thinking
@@ -138,6 +138,11 @@ REPEATS = {
     "a new index for each piece": [piece("find", X[:4], **A), piece(None, X[4:], index=1)],
     "a new id for each piece": [piece("find", X[:4], **A), piece("find", X[4:], index=0, id="b")],
     "opens with an empty string": [piece("find", '""', **A), piece(None, X, **A)],
+    "opens twice": [piece("find", {}, **A), piece(None, "{ }"), piece(None, X)],
+    "braces in the same piece": [piece("find", "{}" + X, **A)],
+    "twice in one piece": [piece("find", X + X, **A)],
+    "a new index and the name": [piece("find", X[:4], **A), piece("find", X[4:], index=1, id="a")],
+    "a blank call follows": [piece("find", X, **A), piece("", "", index=1, id="b")],
     "the name comes last": [piece(None, X, index=0), piece("find", "", **A)],
     "an index in quotes": [piece("find", X[:4], index="0"), piece(None, X[4:], index="0")],
     "the older form": [delta(function_call={"name": "find", "arguments": X})],
@@ -148,6 +153,50 @@ REPEATS = {
 def test_one_call_however_a_stream_opens_or_repeats_it(spelling):
     reply, _ = read("chat", sse(*REPEATS[spelling], delta("stop")).chunks)
     assert [made[1:] for made in calls_of(reply)] == [("find", {"q": "x"})]
+
+
+@pytest.mark.parametrize("pieces", [[X + Y], ["{}", X[:-1]], [X, X[:-1]]])
+def test_arguments_that_are_in_doubt_stay_invalid(pieces):
+    deltas = [piece("find", "", **A), *(piece(None, text) for text in pieces)]
+    [made] = read("chat", sse(*deltas, delta("stop")).chunks)[0].calls
+    assert parsed(made).unparsed
+
+
+def block(index=0, id="a", **arguments):
+    opening = {"type": "tool_use", "id": id, "name": "find", "input": arguments}
+    return {"type": "content_block_start", "index": index, "content_block": opening}
+
+
+def more(text, index=0):
+    return {"type": "content_block_delta", "index": index, "delta": {"partial_json": text}}
+
+
+@pytest.mark.parametrize(
+    ("events", "values"),
+    [
+        ([block(), more("{}"), more(X)], "x"),
+        ([block(), more(X[:4]), more(X[4:]), more(X)], "x"),
+        ([block(q="x"), more("{}")], "x"),
+        ([block(), block(1), more(X, 1)], "x"),
+        ([block(), more(X), block(id="b"), more(Y)], "xy"),
+        ([block(q="x"), block(id="b", q="y")], "xy"),
+    ],
+)
+def test_the_calls_of_a_gateway_that_speaks_messages(events, values):
+    reply, _ = read("messages", named_events(*events, {"type": "message_stop"}).chunks)
+    assert [made[2] for made in calls_of(reply)] == [{"q": value} for value in values]
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_responses_may_give_arguments_in_one_place_only(place):
+    first, second, third = (X if each == place else "" for each in range(3))
+    item = {"type": "function_call", "id": "fc", "call_id": "a", "name": "find"}
+    events = named_events(
+        {"type": "response.function_call_arguments.done", "item_id": "fc", "arguments": first},
+        {"type": "response.output_item.done", "item": item | {"arguments": second}},
+        {"type": "response.completed", "response": {"output": [item | {"arguments": third}]}},
+    )
+    assert calls_of(read("responses", events.chunks)[0]) == [("a", "find", {"q": "x"})]
 
 
 def test_a_character_that_is_cut_between_two_events_is_joined():

@@ -1,9 +1,10 @@
 """Anthropic's Messages format."""
 
 import base64
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from plainloop.messages import Call, Json, Media, Message, Reply, Request, ToolSpec, Usage
+from plainloop.models.formats.arguments import PLACEHOLDERS, join_arguments
 from plainloop.models.formats.base import (
     Part,
     Reader,
@@ -91,11 +92,16 @@ def _content(text: str, attached: tuple[Media, ...]) -> list[Json]:
     return blocks or [{"type": "text", "text": "(empty)"}]
 
 
+class _Block(NamedTuple):
+    opening: Json
+    pieces: dict[str, list[str]]  # of each field, as they were streamed
+
+
 class _MessagesReader(Reader):
     def __init__(self, wire: Wire, on_text: OnText | None) -> None:
         super().__init__(wire, on_text)
-        self._blocks: dict[int, Json] = {}
-        self._pieces: dict[tuple[int, str], list[str]] = {}  # by block and field
+        self._blocks: list[_Block] = []
+        self._by_index: dict[int, _Block] = {}  # some gateways give every block the same one
         self._usage: Json = {}
         self._stop: str | None = None
 
@@ -103,17 +109,20 @@ class _MessagesReader(Reader):
         kind, event = self.typed_event(data)
         match kind:
             case "content_block_delta":
-                self._blocks.setdefault(event["index"], {"type": "text"})
+                index = event["index"]
+                block = self._by_index.get(index) or self._open(index, {"type": "text"})
                 for field, piece in event["delta"].items():
                     if field != "type" and isinstance(piece, str):
-                        self._pieces.setdefault((event["index"], field), []).append(piece)
+                        block.pieces.setdefault(field, []).append(piece)
                         if field == "text" and self.on_text:
                             self.on_text(piece)
                         elif field == "thinking" and self.on_reasoning:
                             self.on_reasoning(piece)
             case "content_block_start":
                 self.begun = True
-                self._blocks[event["index"]] = event["content_block"]
+                block = self._open(event["index"], event["content_block"])
+                if self.on_text and block.opening.get("text"):
+                    self.on_text(block.opening["text"])
             case "message_start":
                 self._count(event["message"])
             case "message_delta":
@@ -129,9 +138,16 @@ class _MessagesReader(Reader):
         message = self.decode(data, decode_object)
         if not isinstance(message.get("content"), list):
             raise self.failure(message)
-        self._blocks = dict(enumerate(message["content"]))
+        self._blocks = [_Block(block, {}) for block in message["content"]]
         self._stop = message.get("stop_reason") or "end_turn"
         self._count(message)
+
+    def _open(self, index: int, opening: Json) -> _Block:
+        """Start a block, unless the stream has just started the very same one."""
+        if self._blocks[-1:] != [(opening, {})]:
+            self._blocks.append(_Block(opening, {}))
+        self._by_index[index] = self._blocks[-1]
+        return self._blocks[-1]
 
     def _count(self, holder: Json) -> None:
         """Note the counts, which are totals so far. A later event may leave some out."""
@@ -140,12 +156,9 @@ class _MessagesReader(Reader):
     def reply(self) -> Reply | None:
         if self._stop is None:
             return None
-        for (index, field), pieces in self._pieces.items():
-            block = self._blocks[index]
-            block[field] = (block.get(field) or "") + "".join(pieces)
         if self._stop == "schema_enforcement_failed":  # its calls must not run
             return Reply(usage=self._read_usage())
-        parts = [_part(block) for block in self._blocks.values()]
+        parts = [_part(*block) for block in self._blocks]
         return self.assemble(parts, read_finish(self._stop), self._read_usage(), bound=True)
 
     def _read_usage(self) -> Usage | None:
@@ -174,8 +187,11 @@ class _MessagesReader(Reader):
         )
 
 
-def _part(block: Json) -> Part:
+def _part(block: Json, pieces: dict[str, list[str]]) -> Part:
     if block["type"] == "tool_use":
-        arguments = block.get("partial_json") or as_text(block.get("input") or {})
+        arguments = join_arguments(pieces.get("partial_json", []))
+        if arguments.strip() in ("", *PLACEHOLDERS):
+            arguments = as_text(block.get("input") or {})
         return Call(block["name"], id=block.get("id") or "", unparsed=arguments), {}
+    block = block | {name: (block.get(name) or "") + "".join(pieces[name]) for name in pieces}
     return (block.get("text") or "", {}) if block["type"] == "text" else (None, block)

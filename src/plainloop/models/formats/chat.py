@@ -1,6 +1,6 @@
 """The Chat Completions format: writing a request, and reading a reply however a server cuts it."""
 
-from itertools import pairwise, zip_longest
+from itertools import zip_longest
 from typing import Any
 
 import msgspec
@@ -19,6 +19,7 @@ from plainloop.messages import (
     as_openai,
     media_part,
 )
+from plainloop.models.formats.arguments import PLACEHOLDERS, is_json, join_arguments
 from plainloop.models.formats.base import (
     Reader,
     Wire,
@@ -32,7 +33,6 @@ from plainloop.models.formats.base import (
 from plainloop.protocols import OnText
 
 _NOTED = raw({"role": "assistant", "content": "Noted."})
-_NO_ARGUMENTS = ("{}", "null", '""')
 
 
 class ChatWire(Wire):
@@ -207,48 +207,27 @@ class _PartialCall:
         """Tell whether a piece starts another call, although its index does not say so."""
         if not (self.name and piece.function and piece.function.name):
             return False
-        is_placeholder = "".join(self._pieces[:2]).strip() in ("", *_NO_ARGUMENTS)
+        is_placeholder = "".join(self._pieces[:2]).strip() in ("", *PLACEHOLDERS)
         if piece.id and self.id and str(piece.id) != self.id:
-            return not self._is_continued_by(piece.function)
+            return not self.is_continued_by(piece.function)
         if not self._pieces or (is_placeholder and piece.function.name == self.name):
             return False
-        if not (self._pieces[-1].rstrip().endswith("}") and _is_json(self.arguments())):
+        if not (self._pieces[-1].rstrip().endswith("}") and is_json(self.arguments())):
             return False
         # A server that repeats the id and name in every chunk may close with an empty one.
-        is_closing = piece.function.arguments in (None, "", {}, *_NO_ARGUMENTS)
+        is_closing = piece.function.arguments in (None, "", {}, *PLACEHOLDERS)
         return not (is_closing and piece.id and piece.function.name == self.name)
 
-    def _is_continued_by(self, function: _Function) -> bool:
-        """Tell whether a piece with a new id holds more of these arguments, not a call's start."""
+    def is_continued_by(self, function: _Function) -> bool:
+        """Tell whether a piece with a name holds more of these arguments, not a call's start."""
         more = function.arguments
         if function.name != self.name or not isinstance(more, str):
             return False
-        opens_call = more.lstrip()[:1] in ("", "{") or more.strip() in _NO_ARGUMENTS
-        return not (opens_call or _is_json(self.arguments()))
+        opens_call = more.lstrip()[:1] in ("", "{") or more.strip() in PLACEHOLDERS
+        return not (opens_call or is_json(self.arguments()))
 
     def arguments(self) -> str:
-        """Join the pieces, leaving out a server's placeholders and repeats."""
-        pieces = self._pieces
-        joined = "".join(pieces)
-        if len(pieces) < 2 or _is_json(joined):
-            return joined
-        if pieces[0].strip() in _NO_ARGUMENTS:
-            pieces = pieces[1:]
-        last, before = pieces[-1], "".join(pieces[:-1])
-        if last.strip() in _NO_ARGUMENTS and _is_json(before):
-            return before
-        # Each piece may hold all the text so far, or the last may repeat the whole.
-        grows = all(later.startswith(earlier) for earlier, later in pairwise(pieces))
-        repeats = "".join(before.split()) == "".join(last.split())
-        return last if (grows or repeats) and _is_json(last) else before + last
-
-
-def _is_json(text: str) -> bool:
-    try:
-        msgspec.json.decode(text)
-    except (msgspec.DecodeError, RecursionError):
-        return False
-    return True
+        return join_arguments(self._pieces)
 
 
 class _ChatReader(Reader):
@@ -365,6 +344,9 @@ class _ChatReader(Reader):
             # Some servers give every piece of one call a new index.
             latest = self._by_index.get(None)
             call = latest if latest and str(piece.id or latest.id) == latest.id else None
+        elif call is None and piece.function and (latest := self._by_index.get(None)):
+            is_same = piece.id == latest.id and latest.is_continued_by(piece.function)
+            call = latest if is_same else None
         return None if call is None or call.is_followed_by(piece) else call
 
     def reply(self) -> Reply | None:
@@ -400,6 +382,8 @@ class _ChatReader(Reader):
         is_repeat = repeat_detector()
         for position, partial in enumerate(self._calls):
             call = Call(partial.name, id=partial.id, unparsed=partial.arguments())
+            if not (call.name or call.unparsed):  # some servers put a blank call beside a text
+                continue
             identity = partial.id or f"#{position if partial.index is None else partial.index}"
             if not (self.streamed and is_repeat(call.replace(id=identity))):
                 calls.append(call)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from plainloop.messages import Call, Finish, Json, Media, Message, Reply, Request, ToolSpec
+from plainloop.models.formats.arguments import PLACEHOLDERS, join_arguments
 from plainloop.models.formats.base import (
     Part,
     Reader,
@@ -100,6 +101,7 @@ class _ResponsesReader(Reader):
     def __init__(self, wire: Wire, on_text: OnText | None) -> None:
         super().__init__(wire, on_text)
         self._items: list[Json] = []
+        self._arguments: dict[str, Any] = {}  # by the id of their item
         self._response: Json | None = None
 
     def event(self, data: bytes) -> bool:
@@ -111,6 +113,8 @@ class _ResponsesReader(Reader):
                 self.on_reasoning(event["delta"])
             case "output_item.added":
                 self.begun = True
+            case "function_call_arguments.done" if event.get("item_id"):
+                self._arguments[event["item_id"]] = event.get("arguments")
             case "output_item.done":
                 self._items.append(event["item"])
             case "completed" | "incomplete" | "failed" as status:
@@ -130,6 +134,16 @@ class _ResponsesReader(Reader):
         if response.get("status", "completed") in ("completed", "incomplete"):
             self._response = response
 
+    def _arguments_of(self, item: Json, output: list[Json]) -> str:
+        """Find a call's arguments, which a gateway may give in only one of their three places."""
+        arguments = as_text(item.get("arguments") or "")
+        if arguments in ("", *PLACEHOLDERS) and (item_id := item.get("id")):
+            copies = [other.get("arguments") for other in output if other.get("id") == item_id]
+            if len(copies) < 2:  # or else the id tells no call from another
+                found = map(as_text, filter(None, [self._arguments.get(item_id), *copies]))
+                arguments = next((text for text in found if text not in PLACEHOLDERS), arguments)
+        return join_arguments([arguments])
+
     def reply(self) -> Reply | None:
         if (response := self._response) is None:
             return None
@@ -147,7 +161,7 @@ class _ResponsesReader(Reader):
         for item in items:
             own = {key: item[key] for key in kept if item.get(key)}
             if item["type"] == "function_call":
-                arguments = as_text(item.get("arguments") or "")
+                arguments = self._arguments_of(item, response.get("output") or [])
                 call = Call(item["name"], id=item.get("call_id") or "", unparsed=arguments)
                 parts.append((call, own))
             elif item["type"] == "message" and not (answered and own.get("phase") == "commentary"):
