@@ -205,11 +205,46 @@ def test_a_character_that_is_cut_between_two_events_is_joined():
     assert reply.text == streamed == "a👍b"
 
 
-def test_a_stream_under_the_wrong_content_type(provider, shop):
-    provider.say(
-        Raw(sse(delta("stop", content="好")).chunks, headers={"Content-Type": "text/plain"})
-    )
+@pytest.mark.parametrize("start", [b"\n", b": ping\n\n", b"data: null\n\n", b"data: ping\n\n"])
+def test_a_stream_with_keep_alives_under_the_wrong_content_type(provider, shop, start):
+    chunks = [start, *sse(delta("stop", content="好")).chunks]
+    provider.say(Raw(chunks, headers={"Content-Type": "text/plain"}))
     assert shop.agent().run("Hi").answer == "好"
+
+
+HALF = sse(delta(content="Half")).chunks
+
+
+@pytest.mark.parametrize(
+    "chunks",
+    [
+        [b'{"error": {"message": "The cause."}}'],
+        [*HALF, *sse({"object": "error", "code": 400, "message": "The cause."}, "[DONE]").chunks],
+        [*HALF, b'error: {"code": 400, "message": "The cause."}\n\ndata: [DONE]\n\n'],
+    ],
+)
+def test_an_error_in_place_of_a_streams_end_is_shown(provider, chunks):
+    provider.say(Raw(chunks, headers={"Content-Type": "text/event-stream"}))
+    result = Agent(provider.model()).run("Go")
+    assert result.outcome == "escalated" and "The cause." in result.summary
+
+
+@pytest.mark.parametrize(
+    ("native", "finish"), [("MAX_TOKENS", "length"), ("RECITATION", "refused"), ("fin", "stop")]
+)
+def test_a_models_own_reason_counts_when_a_gateway_says_stop(native, finish):
+    end = {"choices": [{"finish_reason": "stop", "native_finish_reason": native}]}
+    assert read("chat", [*HALF, *sse(end).chunks])[0].finish == finish
+
+
+def test_thoughts_and_refusals_among_the_parts_of_a_text(provider):
+    parts = [{"type": "reasoning", "text": "Hm."}, {"type": "text", "text": "Hi"}]
+    reply, streamed = read("chat", sse(delta("stop", content=parts)).chunks)
+    assert reply.text == streamed == "Hi"
+    refusal = [{"type": "refusal", "refusal": "No."}]
+    assert read("chat", sse(delta("stop", content=refusal)).chunks)[0].finish == "refused"
+    provider.say("<thought>Hm.</thought>Hi")
+    assert Agent(provider.model("gemini:m")).run("Go").answer == "Hi"
 
 
 @pytest.mark.parametrize(

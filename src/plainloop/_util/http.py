@@ -36,6 +36,7 @@ _LINGER_SECONDS = 0.1
 _YEAR = 365 * 86400
 _DEFAULT_HEADERS = {"Content-Type": "application/json", "User-Agent": "plainloop"}
 _BROKEN = (aiohttp.ClientError, HttpProcessingError, OSError)  # a timeout is an OSError too
+_OPENS_STREAM = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:data|event|id|retry)?:")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
@@ -129,6 +130,8 @@ async def _read(
     chunks = []
     size = 0
     while chunk := await response.content.readany():
+        if not size and chunk.startswith((b"{", b"[")):  # a whole reply or an error, mislabelled
+            parser = None
         size += len(chunk)
         if size > MAX_RESPONSE_BYTES:
             raise ModelError("The reply is longer than 256 MB.", billed=True)
@@ -142,7 +145,7 @@ async def _read(
     body = b"".join(chunks)
     if response.status != 200:
         raise ErrorResponse(response.status, body, response.headers)
-    if not (parser or body.startswith((b"data:", b"event:"))):  # or a stream, mislabelled
+    if not (parser or _OPENS_STREAM.match(body)):  # or a stream, mislabelled
         return body
     for data in (parser or EventParser()).feed(body + b"\n\n"):  # the last event may be left open
         on_event(data)

@@ -29,4 +29,6 @@ class EventParser:
                 data.append(line[6:])
             elif line[:5] == b"data:":
                 data.append(line[5:])
+            elif line[:8] == b"error: {":  # not in the standard, but llama-server has sent it
+                data.append(b'{"error":%b}' % line[7:])
         return events

@@ -27,6 +27,7 @@ _GEMINI: Json = {
     "plain_names": True,
     "plain_keys": True,
     "pdf": "image_url",
+    "think_tag": "thought",
     "needs_signature": "skip_thought_signature_validator",
 }
 

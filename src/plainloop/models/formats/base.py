@@ -55,6 +55,7 @@ _FINISH_REASONS: dict[Finish, re.Pattern[str]] = {
     ),
 }
 _BROKE_OFF = re.compile(r".*(error|abort|timeout|malformed|insufficient_system_resource).*")
+_KEEP_ALIVES = (b"", b"null", b"ping", b"keep-alive", b"keepalive", b"heartbeat")
 _OPEN_HALF = re.compile('[\ud800-\udbff](?=")')
 _CLOSING_HALF = re.compile('(?<=")[\udc00-\udfff]')
 
@@ -87,6 +88,8 @@ class Reader(ABC):
         try:
             return decoder(data)
         except (msgspec.DecodeError, UnicodeDecodeError):
+            if self.streamed and data.strip().lower() in _KEEP_ALIVES:
+                return decoder(b"{}")
             value = json.loads(
                 data.decode(errors="replace"), parse_float=_finite, parse_constant=_finite
             )
@@ -313,6 +316,12 @@ def read_finish(reason: str) -> Finish:
         billed=True,
         blames_prompt=False,
     )
+
+
+def is_early_end(reason: str) -> bool:
+    """Tell whether a reason is known to mean that the reply is not whole."""
+    patterns = _FINISH_REASONS["length"], _FINISH_REASONS["refused"], _BROKE_OFF
+    return any(pattern.fullmatch(reason.lower()) for pattern in patterns)
 
 
 def repeat_detector() -> Callable[[Call], bool]:

@@ -24,6 +24,7 @@ from plainloop.models.formats.base import (
     Reader,
     Wire,
     as_text,
+    is_early_end,
     name_and_description,
     openai_usage,
     raw,
@@ -33,6 +34,7 @@ from plainloop.models.formats.base import (
 from plainloop.protocols import OnText
 
 _NOTED = raw({"role": "assistant", "content": "Noted."})
+_THOUGHT_PARTS = ("thinking", "reasoning", "reasoning_text")
 
 
 class ChatWire(Wire):
@@ -169,6 +171,7 @@ class _Choice(msgspec.Struct, gc=False):
     delta: _Delta | None = None
     message: _Delta | None = None
     finish_reason: str | None = None
+    native_finish_reason: Any = None  # the model's own, which a gateway may have turned into "stop"
     usage: Json | None = None
     error: Any = None
 
@@ -177,7 +180,8 @@ class _Chunk(msgspec.Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: Json | None = None
     error: Any = None
-    message: Any = None  # of an error that is only a label
+    message: Any = None  # of an error that is only a label, or that has no wrapper
+    code: Any = None
     base_resp: Json | None = None  # where MiniMax puts its errors
 
 
@@ -265,6 +269,8 @@ class _ChatReader(Reader):
         self._usage = chunk.usage or self._usage
         if chunk.error or (chunk.base_resp and chunk.base_resp.get("status_code")):
             raise self.failure(_error_of(chunk))
+        if chunk.code and chunk.message and not (chunk.choices or chunk.usage):
+            raise self.failure({"code": chunk.code, "message": chunk.message})
         for choice in chunk.choices or ():
             if choice.error:
                 raise self.failure(choice.error)
@@ -275,10 +281,12 @@ class _ChatReader(Reader):
                     choice.message.content = None
                 self._add_delta(choice.message, whole=True)
             if choice.finish_reason and choice.finish_reason != "null":
-                self._end(choice.finish_reason)
+                self._end(choice.finish_reason, choice.native_finish_reason)
             self._usage = choice.usage or self._usage
 
-    def _end(self, reason: str) -> None:
+    def _end(self, reason: str, native: Any) -> None:
+        if reason == "stop" and isinstance(native, str) and is_early_end(native):
+            reason = native
         try:
             finish = read_finish(reason)
         except Exception:
@@ -332,7 +340,9 @@ class _ChatReader(Reader):
                 self._state.setdefault("chunk", []).append(_text_of(part["thinking"] or []))
             if part.get("signature"):
                 self._state["chunk_signature"] = [part["signature"]]
-        return _text_of(parts)
+            if part.get("refusal"):
+                self._finish = "refused"
+        return _text_of([part for part in parts if part.get("type") not in _THOUGHT_PARTS])
 
     def _call_for(self, piece: _ToolCall) -> _PartialCall | None:
         """Find the call that a piece continues. Few servers fill in index and id as OpenAI does."""
