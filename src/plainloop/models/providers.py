@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from yarl import URL
 
 MCT = "max_completion_tokens"
+SHORT_ID = "[A-Za-z0-9]{9}"
+NO_SIGNATURE = "skip_thought_signature_validator"
+RESPONSES: Json = {"wire": "responses", "pdf": "file"}
 COMPATIBLE = Provider()
 
 _AWS_REGION = r"[a-z]{2}(-[a-z]+)+-\d+"
@@ -28,7 +31,7 @@ _GEMINI: Json = {
     "plain_keys": True,
     "pdf": "image_url",
     "think_tag": "thought",
-    "needs_signature": "skip_thought_signature_validator",
+    "needs_signature": NO_SIGNATURE,
 }
 
 
@@ -68,7 +71,7 @@ PROVIDERS = {
         find_url=_azure_url, url_variable="AZURE_OPENAI_ENDPOINT", root="/openai/v1",
         other_hosts={r".+\.(openai|services\.ai|cognitiveservices)\.azure\.com": "azure"},
         cap=MCT, cache_write=1.25, json_with_tools=True, call_id=".{1,40}", cache_key=True, pdf="",
-        models={r"gpt-(5\.[4-9]|[6-9]|.*-(pro|codex))": {"wire": "responses"}},
+        models={r"gpt-(5\.[4-9]|[6-9]|.*-(pro|codex))": RESPONSES},
     ),
     "anthropic": Provider(
         "https://api.anthropic.com/v1", ("ANTHROPIC_API_KEY",), "anthropic", "messages",
@@ -97,7 +100,7 @@ PROVIDERS = {
         cap=MCT, plain_keys=True, pdf="",
         models={
             r"openai\.gpt-oss": {"think_tag": "reasoning"},
-            r"(\w+\.)?openai\.gpt-[5-9]": {"wire": "responses"},
+            r"(\w+\.)?openai\.gpt-[5-9]": RESPONSES,
         },
     ),
     "deepseek": Provider(
@@ -170,7 +173,7 @@ PROVIDERS = {
     ),
     "mistral": Provider(
         "https://api.mistral.ai/v1", ("MISTRAL_API_KEY",), "mistral",
-        stream_usage=False, call_id="[A-Za-z0-9]{9}", user_after_tool=False,
+        stream_usage=False, call_id=SHORT_ID, user_after_tool=False,
         cache_key=True, pdf="document_url",
     ),
     "xai": Provider(

@@ -241,7 +241,7 @@ class Wire(ABC):
                 body["prompt_cache_key"] = digest.hexdigest()[:32]
 
         new = list(request.messages[done:])
-        takes_pdf = bool(provider.pdf) or provider.wire != "chat"
+        takes_pdf = bool(provider.pdf)
         if not (provider.images and takes_pdf) and any(message.media for message in new):
             new = turns.without_media(new, self.model, images=provider.images, pdf=takes_pdf)
         if tools.has_aliases:

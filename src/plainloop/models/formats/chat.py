@@ -110,7 +110,11 @@ class ChatWire(Wire):
         if provider.needs_signature and message.calls:
             signature = {"thought_signature": provider.needs_signature}
             item["tool_calls"][0]["extra_content"] = {"google": signature}
-        if message.reasoning and (state := self.own_reasoning(message)):
+        if (
+            message.reasoning
+            and provider.takes_reasoning
+            and (state := self.own_reasoning(message))
+        ):
             _restore_reasoning(item, message.text, state)
         return item
 

@@ -60,11 +60,12 @@ class Provider(NamedTuple):
 
     # Conversations
     images: bool = True
-    pdf: Literal["file", "image_url", "document_url", ""] = "file"  # a PDF's part in Chat
+    pdf: Literal["file", "image_url", "document_url", ""] = "file"  # its part in Chat; "": none
     system_role: bool = True
     alternates: bool = False  # the user speaks first, and no role speaks twice in a row
     user_after_tool: bool = True  # a user message may follow a tool's result
     think_tag: str = "think"  # the tag around a thought at the start of a reply's text
+    takes_reasoning: bool = True  # in Chat, it accepts the reasoning that it has sent
     needs_reasoning: str | None = None  # the reasoning_content of a turn that it did not make
     needs_signature: str = ""  # the signature of a call that it did not make
 
