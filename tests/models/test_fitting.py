@@ -67,6 +67,20 @@ def test_any_schema_comes_out_as_the_strictest_provider_wants_it(first, second, 
         assert isinstance(node.get("type"), str) != ("anyOf" in node)
         assert ("items" in node) == (node.get("type") == "array")
 
+    provider = PROVIDERS["kimi"]._replace(bare_schemas=True)
+    [bare] = FittedTools((ToolSpec("t", "", schema),), provider).specs
+    assert schema == original and jsonschema_rs.meta.is_valid(bare.schema)
+    for node in walk(bare.schema):
+        assert {*node} <= {
+            "type",
+            "anyOf",
+            "description",
+            "properties",
+            "required",
+            "items",
+            "enum",
+        }
+
 
 def test_a_union_at_the_root_is_one_object_that_says_what_to_give():
     by_id = {"properties": {"kind": {"const": "id"}, "id": TEXT}, "required": ["kind", "id"]}
@@ -83,6 +97,69 @@ def test_a_description_beside_a_reference_is_kept():
     assert sent["properties"]["a"] == {
         "description": "The first.",
         "anyOf": [{"$ref": "#/$defs/a"}],
+    }
+
+
+@pytest.mark.parametrize("prefix", ["openai", "kimi"])
+@pytest.mark.parametrize("place", ["#/definitions/Day%20of", "#/anyOf/0/properties/start"])
+def test_a_reference_to_anywhere_points_into_defs(prefix, place):
+    day = {"type": "string", "format": "date"}
+    choice = {"properties": {"start": day, "end": {"$ref": place}}}
+    sent = fitted({"anyOf": [choice], "definitions": {"Day of": day}}, prefix)
+    [name] = sent["$defs"]
+    assert sent["properties"]["end"] == {"$ref": f"#/$defs/{name}"}
+    assert sent["$defs"][name] == day and "definitions" not in sent
+
+
+def test_a_type_that_extends_another_keeps_its_fields():
+    pet = {"allOf": [{"$ref": "#/$defs/base"}, {"properties": {"name": TEXT}}]}
+    base = {"properties": {"id": TEXT}, "required": ["id"]}
+    sent = fitted({"properties": {"pet": pet}, "$defs": {"base": base}}, "kimi")
+    assert sent["properties"]["pet"]["properties"] == {"id": TEXT, "name": TEXT}
+    assert sent["properties"]["pet"]["required"] == ["id"]
+
+    base["properties"]["parent"] = pet
+    assert fitted({"properties": {"pet": pet}, "$defs": {"base": base}}, "kimi")["properties"]
+
+
+def test_a_pattern_that_not_every_engine_reads_goes_into_words():
+    given = {"mail": {"pattern": "^(?!x).+$"}, "pattern": TEXT | {"pattern": "^(?:a|b)$"}}
+    assert fitted({"properties": given})["properties"] == {
+        "mail": TEXT | {"description": "(pattern: ^(?!x).+$)"},
+        "pattern": given["pattern"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "refusal", "requests"),
+    [
+        ("gemini:m", "function_declarations[0].parameters.properties[n].enum: only for STRING", 2),
+        ("m", "Invalid schema for function 'f': unknown format", 3),
+        ("m", "JSON schema conversion failed: Pattern must start with '^'", 3),
+    ],
+)
+def test_a_refused_schema_is_sent_bare(provider, name, refusal, requests):
+    node = {"properties": {"next": {"$ref": "#/$defs/node"}}}
+    given = {
+        "n": {"enum": [1, 2], "description": "Stars."},
+        "url": {"type": ["string", "null"], "format": "uri"},
+        "node": {"$ref": "#/$defs/node", "description": "The first."},
+    }
+    schema = {"properties": given, "$defs": {"node": node}, "additionalProperties": False}
+    provider.say(lambda request: error(400, refusal) if "$ref" in str(request) else "Done.")
+    agent = Agent(provider.model(name, retries=0), tools=[Tool("f", "F.", schema, dict)])
+    assert agent.run("Go").answer == "Done." and len(provider.requests) == requests
+    assert provider.requests[-1]["tools"][0]["function"]["parameters"] == {
+        "type": "object",
+        "properties": {
+            "n": {"type": "integer", "description": "Stars. (enum: [1, 2])"},
+            "url": TEXT | {"description": '(format: "uri")'},
+            "node": {
+                "type": "object",
+                "properties": {"next": {"type": "object"}},
+                "description": "The first.",
+            },
+        },
     }
 
 

@@ -119,6 +119,11 @@ _MUST_ALTERNATE = _pattern(
     r"system message must be at the beginning|must start with a user",
     r"immediately after a user turn|role .?system.? after role",
 )
+_BAD_SCHEMA = _pattern(
+    r"(invalid|flavored|unsupported) (\w+ ){0,2}schema|schema (is invalid|conversion failed)",
+    r"function_?declarations|function\.parameters|tools\S*\.parameters|input_?schema",
+    r"items: missing field|(parse|compile) grammar",
+)
 _NO_SYSTEM_ROLE = _pattern(
     r"system (role|message|prompt).{0,20}not supported|(not|n't) support .?system",
     r"developer instruction is not enabled|only user and assistant roles",
@@ -145,7 +150,6 @@ _PROVIDER_OVERRIDES: dict[str, Json] = {
     r"missing a .?thought.?signature": {"needs_signature": NO_SIGNATURE},
     r"property keys should match": {"plain_keys": True},
     r"(function|tool).name.*start with a letter": {"plain_names": True},
-    r"flavored json schema|function_?declarations|items: missing field": {"simple_schemas": True},
     _MUST_ALTERNATE.pattern: {"alternates": True},
     r"role .?user.? after role .?tool": {"user_after_tool": False},
     _NO_SYSTEM_ROLE.pattern: {"system_role": False},
@@ -376,8 +380,13 @@ def _adapt(message: str, wire: Wire, request: Request, may_prompt: bool) -> Json
     if attached - {PDF} and row.images and (only_text or _NO_IMAGES.search(message)):
         return {"images": False}
     for pattern, changes in _PROVIDER_OVERRIDES.items():
+        if "json_mode" in changes and not request.output_schema:
+            continue
         if row._replace(**changes) != row and re.search(pattern, message, re.IGNORECASE):
             return changes
+    if request.tools and _BAD_SCHEMA.search(message):
+        plain = {"simple_schemas": True, "plain_keys": True, "plain_names": True}
+        return plain | {"bare_schemas": True} if row.simple_schemas else plain
     if may_prompt and _MUST_ALTERNATE.search(message):  # its template has no role for results
         return {"prompted": True, "overhead": prompted.overhead()}
     return {}

@@ -19,6 +19,8 @@ Problem = tuple[list[object], str]  # where in the value, and what is wrong ther
 
 _HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf", "not")
+_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
+_TYPES |= {"list": "array", "dict": "object"}
 _BOUNDS = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}
 
 
@@ -31,6 +33,7 @@ def modernize(schema: Any, *, names_draft: bool) -> Any:
     # Go writes an empty list or map as null.
     new = {k: v for k, v in schema.items() if v is not None or k in ("const", "default")}
     _lift_required(new)
+    _respell_type(new)
     if not names_draft:
         _respell_old_draft(new)
     for keyword, inner in new.items():
@@ -46,11 +49,21 @@ def _lift_required(schema: Json) -> None:
     """Move each property's `"required": true` into its object's list."""
     if isinstance(schema.get("required"), bool):
         del schema["required"]
+    if isinstance(names := schema.get("required"), list):  # a name may stand there only once
+        schema["required"] = [name for at, name in enumerate(names) if name not in names[:at]]
     listed, properties = schema.get("required", []), schema.get("properties")
     if isinstance(listed, list) and isinstance(properties, dict):
         for name, field in properties.items():
             if isinstance(field, dict) and field.get("required") is True and name not in listed:
                 listed = schema["required"] = [*listed, name]
+
+
+def _respell_type(schema: Json) -> None:
+    """Read Python's names for types, and Google's capitals."""
+    if isinstance(name := schema.get("type"), str):
+        schema["type"] = _TYPES.get(name.lower(), name.lower())
+        if schema["type"] == "any":
+            del schema["type"]
 
 
 def _respell_old_draft(schema: Json) -> None:

@@ -20,6 +20,7 @@ from plainloop.messages import Json
 
 _PLAIN = (str, int, float, bool, NoneType, None, Any, list, dict)
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs")
+_OBJECT = ("object", "OBJECT", "dict")
 _DATA = ("default", "enum", "const", "examples")
 _OPENING = re.compile(r"\s*+(?:```[a-zA-Z]*\s*)?([{\[])")
 
@@ -74,7 +75,7 @@ def validator_for_schema(what: str, schema: Json) -> Validator:
 
 def validator_for_arguments(tool: str, schema: Json) -> Validator:
     """Build a validator from a tool's JSON Schema, which must describe an object."""
-    if not isinstance(schema, dict) or schema.get("type", "object") != "object":
+    if not isinstance(schema, dict) or schema.get("type", "object") not in _OBJECT:
         raise SetupError(f'The JSON Schema of {tool} must be a dict with "type": "object".')
     return validator_for_schema(tool, {"type": "object", "properties": {}} | schema)
 

@@ -54,6 +54,7 @@ class Provider(NamedTuple):
 
     # Tools
     simple_schemas: bool = False  # every schema has one type, or is a plain union
+    bare_schemas: bool = False  # and has no reference, and no rule but its shape
     plain_names: bool = False  # a tool's name starts with a letter
     plain_keys: bool = False  # a parameter's name is short, and in ASCII
     call_id: str = ""  # the pattern of the ids that it accepts

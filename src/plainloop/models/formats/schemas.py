@@ -3,10 +3,13 @@
 Only the model sees a fitted schema. Arguments and answers are validated against the original.
 """
 
+import functools
 import hashlib
+import json
 import re
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import unquote
 
 from plainloop.messages import Call, Json, ToolSpec, parsed
 from plainloop.models.formats.endpoint import Provider
@@ -15,6 +18,7 @@ _UNIONS = ("anyOf", "oneOf", "allOf")
 _NOT_AT_ROOT = (*_UNIONS, "not", "enum", "const", "if", "then", "else", "$ref")
 _HOLD_NAMED_SCHEMAS = ("properties", "$defs", "definitions", "patternProperties")
 _HOLD_ONE_SCHEMA = ("items", "additionalProperties")
+_DATA = ("default", "enum", "const", "examples")
 _ANNOTATIONS = ("description", "title", "default", "examples", "$defs", "definitions")
 _ANY_SCALAR = [{"type": "string"}, {"type": "number"}, {"type": "boolean"}]
 _ANY_VALUE = [
@@ -37,6 +41,12 @@ _TYPE_BY_KEYWORD = {
     "string": {"pattern", "format", "minLength", "maxLength"},
     "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
 }
+_BARE_KEYWORDS = {"object": ("properties", "required"), "array": ("items",), "string": ("enum",)}
+_TELLS_NOTHING = ("title", "$defs", "$schema", "$id", "$comment", "additionalProperties")
+_MAX_WRITTEN_OUT = 500  # references in one tool, which can multiply without bound
+_DEFINITION = re.compile(r"#/\$defs/[\w.-]+", re.ASCII)
+# Look-around, back-references, Unicode classes and named groups, which regex engines differ on.
+_ODD_PATTERN = re.compile(r"\(\?(?!:)|\\[1-9pP]")
 _PLAIN_KEY = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,63}")
 
 
@@ -62,8 +72,14 @@ class FittedTools:
         return _renamed(parsed(call), tools, keys)
 
     def _fit(self, tool: ToolSpec) -> ToolSpec:
-        schema = _flatten(tool.schema, tool.schema)
-        schema = _transform(schema, _simplify if self._provider.simple_schemas else _complete)
+        schema = _gather_definitions(tool.schema)
+        schema = _flatten(schema, schema)
+        if self._provider.simple_schemas:
+            schema = _simplify_all(schema)
+        else:
+            schema = _transform(schema, _complete)
+        if self._provider.bare_schemas:
+            schema = _bare(schema)
         if self._provider.plain_keys:
             schema = _transform(schema, self._alias_keys)
         if self._provider.plain_names and not tool.name[:1].isalpha():
@@ -114,6 +130,39 @@ def _transform(schema: Any, change: Callable[[Json], Json]) -> Json:
     return changed
 
 
+def _gather_definitions(root: Json) -> Json:
+    """Make every reference point into `$defs`, which alone stays in place and is read by all."""
+    definitions: Json = {}
+    names: dict[str, str] = {}
+    waiting: list[str] = []
+
+    def redirect(node: Any, *, holds_names: bool = False) -> Any:
+        if isinstance(node, list):
+            return [redirect(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        if holds_names:
+            return {name: redirect(item) for name, item in node.items()}
+        new = {
+            key: inner if key in _DATA else redirect(inner, holds_names=key in _HOLD_NAMED_SCHEMAS)
+            for key, inner in node.items()
+            if key not in ("$defs", "definitions")
+        }
+        if isinstance(reference := node.get("$ref"), str):
+            if reference not in names:
+                is_in_place = _DEFINITION.fullmatch(reference)
+                name = reference.rpartition("/")[2] if is_in_place else _alias("def", reference)
+                names[reference] = name
+                waiting.append(reference)
+            new["$ref"] = f"#/$defs/{names[reference]}"
+        return new
+
+    gathered: Json = redirect(root)
+    for reference in waiting:  # which grows meanwhile
+        definitions[names[reference]] = redirect(_look_up(reference, root))
+    return gathered | {"$defs": definitions} if definitions else gathered
+
+
 def _flatten(schema: Any, root: Json, followed: tuple[str, ...] = ()) -> Json:
     """Merge a union of objects into one object, which is all that may stand at a tool's root."""
     if not isinstance(schema, dict):
@@ -155,9 +204,11 @@ def _merge_choices(flat: Json, choices: list[Json]) -> None:
 
 
 def _look_up(reference: str, root: Json) -> Any:
-    found: Any = root
+    found: Any = root if reference == "#" or "#/" in reference else {}  # an anchor is not followed
     for step in reference.split("/")[1:]:
-        found = _as_schema(found).get(step.replace("~1", "/").replace("~0", "~"))
+        if isinstance(found, list):
+            found = {str(index): item for index, item in enumerate(found)}
+        found = _as_schema(found).get(unquote(step).replace("~1", "/").replace("~0", "~"))
     return found
 
 
@@ -197,7 +248,7 @@ def _types(schema: Json) -> list[str]:
 
 
 def _complete(schema: Json) -> Json:
-    """Mend what every provider may refuse: a missing type, and an array without one `items`."""
+    """Mend what any provider may refuse: no type, an array without `items`, an odd pattern."""
     schema = dict(schema)
     if not isinstance(schema.get("required", []), list):
         del schema["required"]
@@ -207,6 +258,8 @@ def _complete(schema: Json) -> Json:
     types = _types(schema)
     if types and schema.keys().isdisjoint((*_UNIONS, "$ref", "type")):
         schema["type"] = types[0] if len(types) == 1 else types
+    if _ODD_PATTERN.search(str(schema.get("pattern", ""))):
+        _describe(schema, f"(pattern: {schema.pop('pattern')})")
     items = schema.get("items")
     if "array" in types and not isinstance(items, dict):
         positions = items if isinstance(items, list) else schema.get("prefixItems", [])
@@ -214,7 +267,14 @@ def _complete(schema: Json) -> Json:
     return schema
 
 
-def _simplify(schema: Json) -> Json:
+def _simplify_all(schema: Json) -> Json:
+    try:
+        return _transform(schema, functools.partial(_simplify, root=schema))
+    except RecursionError:  # a type extends one that holds it, so references cannot be merged
+        return _transform(schema, functools.partial(_simplify, root={}))
+
+
+def _simplify(schema: Json, root: Json) -> Json:
     """Give a schema exactly one of a type, a reference and a list of choices, as Kimi needs."""
     schema = _complete(schema)
     notes = {key: schema[key] for key in _ANNOTATIONS if key in schema}
@@ -223,16 +283,19 @@ def _simplify(schema: Json) -> Json:
         reference = {"$ref": rules["$ref"]}
         return notes | {"anyOf": [reference]} if notes else reference
     if parts := [_as_schema(part) for part in rules.pop("allOf", ())]:
-        if any(part.get("properties") for part in [rules, *parts]):
-            return _simplify(_flatten(schema, schema))
+        is_mixture = len(parts) > 1 or "properties" in rules
+        targets = [_look_up(p["$ref"], root) if is_mixture and "$ref" in p else p for p in parts]
+        if any(_as_schema(part).get("properties") for part in [rules, *targets]):
+            return _simplify(_flatten(schema, root), root)
         for part in parts:
             rules = part | rules
-        return _simplify(rules | notes)
+        return _simplify(rules | notes, root)
 
     if choices := rules.pop("anyOf", None) or rules.pop("oneOf", None):
         if "properties" in rules:
-            return _simplify(_flatten(schema, schema))
-        return notes | {"anyOf": [rules | _as_schema(choice) for choice in choices]}
+            return _simplify(_flatten(schema, root), root)
+        possible = [choice for choice in choices if choice != {"not": {}}] or choices  # from Zod
+        return notes | {"anyOf": [rules | _as_schema(choice) for choice in possible]}
     types = _types(rules)
     if len(types) != 1:
         choices = [_narrowed(rules, kind) for kind in types]
@@ -261,6 +324,42 @@ def _narrowed(rules: Json, kind: str) -> Json:
         if values and kind != "null":
             narrowed["enum"] = values
     return narrowed
+
+
+def _bare(root: Json) -> Json:
+    """Keep of a simplified schema only its shape and its words, and put other rules into words."""
+    written_out = 0
+
+    def strip(schema: Json, inside: tuple[str, ...]) -> Json:
+        nonlocal written_out
+        choices = [choice for choice in schema.get("anyOf", ()) if choice.get("type") != "null"]
+        rules = {key: value for key, value in schema.items() if key not in ("anyOf", "$ref")}
+        bare: Json
+        if reference := schema.get("$ref"):
+            target = _look_up(reference, root)
+            written_out += 1
+            if reference in inside or written_out > _MAX_WRITTEN_OUT:
+                return {"type": target.get("type", "object")}
+            bare = strip(target, (*inside, reference))
+        elif choices:
+            stripped = [strip(choice, inside) for choice in choices]
+            bare = stripped[0] if len(stripped) == 1 else {"anyOf": stripped}
+        else:
+            bare = {"type": rules.pop("type", "null")}
+            for key in _BARE_KEYWORDS.get(bare["type"], ()):
+                if key in rules:
+                    bare[key] = rules.pop(key)
+            if "items" in bare:
+                bare["items"] = strip(bare["items"], inside)
+            if fields := bare.get("properties"):
+                bare["properties"] = {name: strip(field, inside) for name, field in fields.items()}
+        _describe(bare, rules.pop("description", None))
+        for key, value in rules.items():
+            if key not in _TELLS_NOTHING or (key == "additionalProperties" and _as_schema(value)):
+                _describe(bare, f"({key}: {json.dumps(value, ensure_ascii=False)})")
+        return bare
+
+    return strip(root, ())
 
 
 def loose(schema: Json) -> Json:
