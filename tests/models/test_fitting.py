@@ -233,8 +233,9 @@ def test_a_pdf_goes_in_the_part_that_the_provider_reads(provider, name, part):
     assert provider.requests[0]["messages"][-1]["content"][1] == part
 
 
+@pytest.mark.parametrize("tool_mode", ["native", "prompted"])
 @pytest.mark.parametrize("name", ["m", "deepseek:deepseek-v4-pro"])
-def test_a_note_stands_for_an_image_that_the_model_cannot_take(provider, name):
+def test_a_note_stands_for_an_image_that_the_model_cannot_take(provider, name, tool_mode):
     @tool(read_only=True)
     def plot() -> Media:
         """Draw."""
@@ -242,10 +243,17 @@ def test_a_note_stands_for_an_image_that_the_model_cannot_take(provider, name):
 
     refusal = error(400, "unknown variant `image_url`, expected `text`")
     provider.say(call("plot"), lambda request: refusal if "image_url" in str(request) else "Done.")
-    agent = Agent(provider.model(name), tools=[plot])
+    agent = Agent(provider.model(name, tool_mode=tool_mode), tools=[plot])
     assert [agent.run("Go", thread="t").answer for _ in range(2)] == ["Done.", "Done."]
-    assert "image cannot be shown" in provider.results()[0]
+    assert b"image cannot be shown" in provider.bodies[-1]
     assert sum(b"image_url" in body for body in provider.bodies) == (name == "m")
+
+
+def test_an_earlier_file_does_not_block_a_turn_that_is_joined_to_it(provider):
+    provider.say("Hi")
+    agent = Agent(provider.model("groq:gemma2-9b-it"))
+    assert "takes no PDF" in agent.run(["Read", PDF], thread="t").summary
+    assert agent.run("Never mind", thread="t").answer == "Hi"
 
 
 @pytest.mark.parametrize(("name", "leads"), [("gpt-6.2-sol", True), ("gpt-6.1-sol", False)])

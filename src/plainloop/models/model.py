@@ -154,7 +154,8 @@ class Model:
         in_text = self._is_prompted(request)
         sent = request
         if in_text:  # an answer's schema would leave no room for a call
-            sent = prompted.rewrite(request).replace(output_schema=None)
+            sent = request.replace(messages=wire.fit_media(request.messages))
+            sent = prompted.rewrite(sent).replace(output_schema=None)
         elif _is_correcting_json(request) and not wire.provider.json_with_tools:
             bare = request.replace(tools=(), cache={})
             sent = bare if wire.output_format(bare) else request

@@ -6,7 +6,7 @@ import logging
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import msgspec
@@ -231,7 +231,7 @@ class Wire(ABC):
         made_for, body, done = request.cache.pop(Wire, (None, None, 0))
         if provider.alternates or not provider.system_role:  # then the last turn may have grown
             made_for = None
-            request = request.replace(messages=turns.alternate(request.messages))
+            request = request.replace(messages=turns.alternate(self.fit_media(request.messages)))
         if not provider.system_role:
             request = turns.without_system_role(request)
         if made_for != (self, request.learned):
@@ -240,15 +240,19 @@ class Wire(ABC):
                 digest = hashlib.sha256(request.conversation_id.encode())
                 body["prompt_cache_key"] = digest.hexdigest()[:32]
 
-        new = list(request.messages[done:])
-        takes_pdf = bool(provider.pdf)
-        if not (provider.images and takes_pdf) and any(message.media for message in new):
-            new = turns.without_media(new, self.model, images=provider.images, pdf=takes_pdf)
+        new = self.fit_media(request.messages[done:])
         if tools.has_aliases:
             new = [m.replace(calls=tuple(map(tools.with_aliases, m.calls))) for m in new]
         self.extend(body[self.history], new, request.messages[done - 1].role if done else "")
         request.cache[Wire] = (self, dict(request.learned)), body, len(request.messages)
         return msgspec.json.encode(body | self.closing(request, stream))
+
+    def fit_media(self, messages: Sequence[Message]) -> list[Message]:
+        """Put notes in place of what the model cannot take. Do so before any turns are joined."""
+        images, pdf = self.provider.images, bool(self.provider.pdf)
+        if not (images and pdf) and any(message.media for message in messages):
+            return turns.without_media(messages, self.model, images=images, pdf=pdf)
+        return list(messages)
 
     def own_reasoning(self, message: Message) -> Any:
         """Return a message's reasoning state, if this endpoint made it."""

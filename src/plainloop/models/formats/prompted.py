@@ -38,7 +38,7 @@ _OUR_TAGS = re.compile(r"<(?=\s*/?\s*tool(?:s|_call|_result)\b)", re.IGNORECASE)
 
 def rewrite(request: Request) -> Request:
     """Return the request with no `tools`, and only user and assistant turns that alternate."""
-    key = rewrite, request.parallel
+    key = rewrite, request.parallel, *request.learned  # a lesson may change the earlier turns
     before, done = request.cache.get(key, (None, 0))
     new = request.messages[done:]
     if before is None or (new and new[0].role != "assistant"):  # then the last turn grows
