@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from plainloop import Agent, tool
+from plainloop import Agent, Tool, tool
 from plainloop.events import TextDelta
 from plainloop.models.formats import markup
 from plainloop.models.formats.markup import TextFilter
@@ -64,6 +64,22 @@ UNREADABLE = {
     "a tag of its name": "好的。\n<order>\n<part>007</part>\n</order>",
     "bare, after words": f"好的，我来下单。{WHOLE}",
     "python, after words": 'One moment.\norder(part="007")',
+    "another key": f'<tool_call>{{"name": "order", "args": {ARGUMENTS}}}</tool_call>',
+    "arguments first": f'{{"arguments": {ARGUMENTS}, "name": "order"}}',
+    "as on the wire": f'{{"id": "c", "type": "function", "function": {WHOLE}}}',
+    "wrapped": f'{{"tool_call": {WHOLE}}}',
+    "single quotes": WHOLE.replace('"', "'"),
+    "bare, cut off": WHOLE[:-5],
+    "python, by position": 'order("007", 3)',
+    "markup in a fence": f"```xml\n<tool_call>\n{WHOLE}\n</tool_call>\n```",
+    "between sentences": f"Sure. <tool_call>{WHOLE}</tool_call> Please wait.",
+    "deepseek, other bars": '<｜｜DSML｜｜invoke name="order"></｜｜DSML｜｜invoke>',
+    "a namespace": INVOKE.replace("<invoke", "<ns:invoke").replace("</invoke", "</ns:invoke"),
+    "a named function": '<function name="order"><param name="part">007</param></function>',
+    "any tag around it": f"<tools>\n{WHOLE}\n</tools>",
+    "no head": QWEN.partition("\n")[2] + "</function>",
+    "attributes": '<order part="007" />',
+    "a transcript": f"[Calling tool: order({ARGUMENTS})]",
     "no opening tag": f"{WHOLE}\n</tool_call>",
 }
 
@@ -124,12 +140,43 @@ def test_a_call_that_takes_guessing_is_asked_for_again(provider, agent, orders, 
         f"It would be\n{WHOLE}\n\nThat is not needed (yet)",
         f'{{"plan": [{WHOLE}]}}',
         'Your order {"part": "007"}',
+        "Here it is:\n<order>\n<id>7</id>\n</order>",
+        "<tool_call> is the tag that opens a call.",
+        "Qwen puts calls between <tool_call> and </tool_call>",
+        'order(part="007") failed, so I stopped (sorry)',
+        '{"name": "Work order 7", "parameters": {"a": 1}}',
+        '{"name": "order", "description": "Order parts.", "parameters": {}}',
+        '```python\norder(part="007")\nprint(2)\n```',
+        f"Like this:\n```c++\n<tool_call>{WHOLE}</tool_call>\n```",
         "<receipt>\n<part>007</part>\n</receipt>",
     ],
 )
 def test_text_about_calls_is_an_answer(provider, agent, orders, text):
     provider.say(text)
     assert stream(agent) == (text, text) and not orders
+
+
+@pytest.mark.parametrize(
+    "field", [{"$ref": "#/$defs/text"}, {"oneOf": [{"type": "string"}]}, {"enum": ["1.10"]}]
+)
+def test_a_value_in_tags_stays_text_where_the_schema_wants_text(provider, field):
+    ran = []
+    schema = {"properties": {"v": field}, "$defs": {"text": {"type": "string"}}}
+    provider.say("<function=pin><parameter=v>1.10</parameter></function>", "Done.")
+    Agent(provider.model(), tools=[Tool("pin", "Pin.", schema, lambda v: ran.append(v))]).run("Go")
+    assert ran == ["1.10"]
+
+
+def test_a_read_does_not_run_on_defaults_when_its_arguments_are_misplaced(provider):
+    ran = []
+
+    @tool(read_only=True)
+    def find(city: str = "Oslo") -> None:
+        """Find."""
+        ran.append(city)
+
+    provider.say('<tool_call>{"name": "find", "city": "Lima"}</tool_call>', "Done.")
+    assert Agent(provider.model(), tools=[find]).run("Go").answer == "Done." and not ran
 
 
 @settings(max_examples=150, derandomize=True)

@@ -4,11 +4,12 @@ Neither is the answer. A call that opens the text is read, and runs if it is who
 follows other words could be a quotation, so it never runs: the model is asked to make it properly.
 """
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator, Sequence
 
-from plainloop._util.json_repair import parse_json
+from plainloop._util.json_repair import ANY_TYPE, SchemaWalker, parse_json
 from plainloop.messages import LEAKED, Call, Json, Reply, ToolSpec
 from plainloop.protocols import OnText
 
@@ -19,8 +20,11 @@ _OPENERS = (
     CALL,  # Hermes, Qwen, GLM, SmolLM
     "<tool_calls>",  # Hunyuan
     "<function=",  # Qwen Coder, Llama
+    "<parameter=",  # what is left of that, once a server has taken the head
     "<function_call",  # Claude, Granite
     "<invoke name=",
+    "<function name=",
+    "<use_mcp_tool>",
     "<tool_use>",
     "<minimax:tool_call>",
     "<seed:tool_call>",
@@ -37,23 +41,32 @@ _OPENERS = (
     "<|action_start|>",  # InternLM
     "<|START_ACTION|>",  # Command
     "<|channel|>commentary to=",  # gpt-oss
+    "<|channel|>analysis to=",
     "to=functions.",
     "<start_function_call>",  # Gemma
     "```tool_code",
     "```tool_call",
     "<｜tool▁call",  # DeepSeek
+    "<|tool▁call",
     "<｜DSML｜",
+    "<｜｜DSML｜",
+    "<|DSML|",
     "[TOOL_CALLS]",  # Mistral
     "[TOOL_CALL]",
     "[TOOL_REQUEST]",  # LM Studio
     "functools[",  # Phi
+    "[Calling tool",  # as models copy it from a gateway's transcripts
+    "[Tool call:",
+    "[tool_call:",
 )
 _OPENER = re.compile("|".join(map(re.escape, _OPENERS)))
+# A tag that a sentence goes on from is its subject.
+_MENTION = re.compile(rf"(?:{_OPENER.pattern})(?<=[>\]]) (?:and|is|[a-z]+ [a-z]+) ")
 _OPENER_STARTS = {opener[:end] for opener in _OPENERS for end in range(1, len(opener))}
 _LONGEST_OPENER = max(map(len, _OPENERS))
 _SIGN_OF_OPENER = re.compile(r"[<\[`=✿]")  # each opener holds one, and most text has none
 _CLOSER = re.compile(
-    r"</[\w:｜]*(?:tool_?calls?|function\w*|invoke|tool_use|DSML｜\w+)>"
+    r"</[\w:｜]*(?:tool_?calls?|function\w*|invoke|tool_use|DSML｜+\w+)>"
     r"|<[|｜][\w▁]*(?:end|call)\w*[|｜]>|<tool_call\|>|<end_function_call>"
     r"|\[(?:/TOOL_CALL|END_TOOL_REQUEST)\]",
     re.IGNORECASE,
@@ -82,20 +95,34 @@ _END_OF_ARGUMENTS = re.compile(r"\s*</(?:function|(?:｜DSML｜)?invoke|tool_cal
 _JSON_NAME = re.compile(r"""["']name["']\s*:\s*["']([^"']{1,128})["']""")
 _NEW_PARAGRAPH = re.compile(r"\n\n\w++(?![({\n.:])")
 _WORD = re.compile(r"[A-Za-z0-9_-]+")
-_CODE = re.compile(r"```(?!tool_)\w*\n(?:[^`]|`(?!``))*+```|(?<!`)`[^`\n]++`")
+_CODE = re.compile(
+    r"```(?!tool_)[\w+#-]*+ *\r?\n(?:[^`]|`(?!``))*+```|~~~\w*+\n[^~]*+~~~|(?<!`)`[^`\n]++`"
+)
+_ALL_FENCED = re.compile(r"\s*+```(?:xml|json|text|)\n((?:[^`]|`(?!``))*+)```\s*+")
 
 # A call with no markup at all, as the whole text: JSON, or Python.
 _BARE_JSON = r"""\{\s*"(?:name|type|function|tool|tool_name|tool_calls)"\s*:"""
-_BARE = re.compile(rf"\s*+(?:```\w*\s*+)?\[?\s*+(?:{_BARE_JSON}|[\w-]++\((?:\w+=|\)))")
-_ARGUMENT_KEY = re.compile(r'"(?:arguments|parameters|args|input)"\s*:')
+_BARE = re.compile(rf"\s*+(?:```\w*\s*+)?\[?\s*+(?:{_BARE_JSON}|[\w-]++\((?:\w+ ?=|[)\"']))")
+_NAME_KEYS = ("name", "function", "tool", "tool_name", "function_name")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "params", "input", "tool_input")
+_WRAPPER_KEYS = ("function", "function_call", "tool_call", "tool_calls")
+_JSON_HEAD = re.compile(
+    rf"""\s*+(?:```\w*\s*+)?\[?\s*+\{{\s*+"(?:{"|".join(_NAME_KEYS)})"\s*+:\s*+"(?:functions\.)?
+    ([\w-]++)"\s*+,\s*+"(?:{"|".join(_ARGUMENT_KEYS)})"\s*+:""",
+    re.VERBOSE,
+)
+_STRING = re.compile(r""" "(?:[^"\\]|\\.)*+"? | '(?:[^'\\]|\\.)*+'? """, re.VERBOSE | re.DOTALL)
+_PYTHON_CALL = re.compile(r"([\w-]++)\((?:[^()]++|\([^()]*+\))*+\)")
+_WORDS_AFTER_CALL = re.compile(rf"{_PYTHON_CALL.pattern},?\s++\w++[ ,]")
 _MAY_BECOME_BARE = re.compile(r"""`{0,3}(?:(?<=`)\w*\s*)?\[?\s*(?:\{\s*(?:"\w*"?\s*)?)?""")
 
 # The head of a call that has no opener, and ends the text. A server may have stripped its markup.
 _UNMARKED = re.compile(
-    r"""^(?:>>>|print\(|call:)?(?:functions\.|default_api[.:])?
-        (?P<a>[\w-]++)(?::\d+)?(?:\s*+\{["\w]|\((?:\w++=|\{))
+    r"""^(?:>>>|print\(|call:|Tool\ call:\ )?(?:functions\.|default_api[.:])?
+        (?P<a>[\w-]++)(?::\d+)?(?:(?:\[ARGS\])?\s*+\{["\w]|\((?:\w++=|\{))
     | ^Action:\ *+(?P<b>[\w-]++)\s*+Action\ Input:
-    | ^<(?P<c>[\w-]++)>\s*+<
+    | ^<(?P<tag>[\w-]++)(?=(?:>\s*+(?:<|\{\s*+")|\ )(?P<key>\w++))
+    | ^(?:<\w++:function_calls>\s*+)?<\w++:invoke\ name="(?P<c>[\w-]++)"
     | (?:^Action:\s*+```json\s*+\[\s*+|\{\s*+"tool_uses"\s*+:\s*+\[\s*+)?
         \{\s*+"(?:name|tool|tool_name|recipient_name|action)"\s*+:\s*+"(?:functions\.)?
         (?P<d>[\w-]++)"\s*+,\s*+"(?:arguments|parameters|args|input|action_input)"\s*+:""",
@@ -126,10 +153,11 @@ def split_thinking(text: str, tag: str = "think") -> tuple[str, str]:
 def lift_calls(reply: Reply, tools: Sequence[ToolSpec] = (), *, anywhere: bool = False) -> Reply:
     """Move calls out of a reply's text. With `anywhere`, a <tool_call> after words runs too."""
     text = reply.text
-    if CALL in text and (anywhere or text.lstrip().startswith(CALL)):
+    is_mention = _MENTION.match(text.lstrip())
+    if not is_mention and CALL in text and (anywhere or text.lstrip().startswith(CALL)):
         start = text.index(CALL)
         calls = _read_calls(text[start:], tools)
-    elif opener := _OPENER.match(text, len(text) - len(text.lstrip())):
+    elif not is_mention and (opener := _OPENER.match(text, len(text) - len(text.lstrip()))):
         start = opener.start()
         calls = _read_calls(text[start:], tools)
     elif leak := _find_leak(text, tools):
@@ -145,18 +173,19 @@ def lift_calls(reply: Reply, tools: Sequence[ToolSpec] = (), *, anywhere: bool =
 
 def _find_leak(text: str, tools: Sequence[ToolSpec]) -> tuple[int, str] | None:
     """Find where a call that must not run starts, and its tool. A quotation is not one."""
-    if _BARE.match(text) and text.rstrip(" \n`").endswith(("}", "]", ")")):
-        is_json = "{" in text.partition("(")[0]
-        name = _tool_named(
-            " ".join(_json_names(text)) if is_json else text.partition("(")[0], tools
-        )
-        if name and (not is_json or _ARGUMENT_KEY.search(text)):
-            return 0, name
+    fenced = _ALL_FENCED.fullmatch(text)
+    if fenced and _OPENER.match(fenced[1].lstrip()) and (name := _tool_named(fenced[1], tools)):
+        return 0, name
+    if name := _bare_call(text, {tool.name for tool in tools}):
+        return 0, name
 
-    prose = _CODE.sub(lambda code: "'" * len(code[0]), text)
+    prose = _CODE.sub(_blank, text)
+    prose = _MENTION.sub(_blank, prose)
     opener = _OPENER.search(prose)
     if not opener:
-        if prose.rstrip().endswith(END_CALL):  # the chat template wrote the opening tag
+        inside, _, after = prose.rpartition(END_CALL)
+        # The chat template may have written the opening tag.
+        if inside.rstrip().endswith(("}", "]", ")", ">")) and not after.strip():
             return 0, _tool_named(text, tools) or "unnamed"
         return _find_unmarked(text, prose, tools)
     start = opener.start()
@@ -164,27 +193,57 @@ def _find_leak(text: str, tools: Sequence[ToolSpec]) -> tuple[int, str] | None:
     closers = list(_CLOSER.finditer(prose, start))
     if closers and not prose[closers[-1].end() :].strip():
         return start, name or "unnamed"
-    starts_line = not prose[:start].rpartition("\n")[2].strip()
+    stands_alone = prose[:start].rstrip(" \t")[-1:] in "\n.!。！"  # it starts a line or a sentence
     is_open = not closers and any(sign in prose[opener.end() :] for sign in "{(<")
-    return (start, name) if name and (starts_line or is_open) else None
+    return (start, name) if name and (stands_alone or is_open) else None
+
+
+def _blank(quotation: re.Match[str]) -> str:
+    return "'" * len(quotation[0])
+
+
+def _bare_call(text: str, names: set[str]) -> str:
+    """Return the tool that a whole text calls with no markup, in JSON or in Python."""
+    if head := _JSON_HEAD.match(text):  # whatever follows, since it may be cut off
+        return head[1] if head[1] in names else ""
+    if text.lstrip().startswith(("{", "[", "```")):
+        with contextlib.suppress(ValueError):
+            name = _called_in(parse_json(text))
+            return name if name in names else ""
+    code = _STRING.sub("", re.sub(r"\A\s*+```\w*", "", text)) if _BARE.match(text) else ""
+    called: list[str] = _PYTHON_CALL.findall(code)
+    is_all = called and not _PYTHON_CALL.sub("", code).strip("[],; \n`")
+    return called[0] if is_all and names.issuperset(called) else ""
+
+
+def _called_in(value: object) -> str:
+    """Return the name in JSON that has the shape of a call, or of a list of calls."""
+    if isinstance(value, list) and value:
+        return _called_in(value[0])
+    if not isinstance(value, dict):
+        return ""
+    if wrapped := [value[key] for key in _WRAPPER_KEYS if isinstance(value.get(key), dict | list)]:
+        return _called_in(wrapped[0])
+    names = [value[key] for key in _NAME_KEYS if isinstance(value.get(key), str)]
+    is_definition = "description" in value and "parameters" in value
+    has_arguments = any(key in value for key in _ARGUMENT_KEYS) and not is_definition
+    return names[0].removeprefix("functions.") if names and has_arguments else ""
 
 
 def _find_unmarked(text: str, prose: str, tools: Sequence[ToolSpec]) -> tuple[int, str] | None:
     """Find a call to a known tool that has no opener, is not quoted, and has no words after it."""
-    names = {tool.name for tool in tools}
+    fields = {tool.name: tool.schema.get("properties", {}) for tool in tools}
     heads = _UNMARKED.finditer(text) if _END_OF_UNMARKED.search(text) else ()
     for head in heads:
         name = next(filter(None, head.groups()))
         is_quoted = prose[head.start()] != text[head.start()]
-        if name in names and not is_quoted:
+        if name in fields and not is_quoted and (not head["tag"] or head["key"] in fields[name]):
             is_last = not _NEW_PARAGRAPH.search(text, head.end())
+            if head["a"] and "(" in text[head.end("a") : head.end()]:
+                is_last = not _WORDS_AFTER_CALL.match(_STRING.sub("", text[head.start("a") :]))
             is_inside_data = text.count("{", 0, head.start()) > text.count("}", 0, head.start())
             return (head.start(), name) if is_last and not is_inside_data else None
     return None
-
-
-def _json_names(text: str) -> list[str]:
-    return re.findall(r'"(?:name|function|tool|tool_name)"\s*:\s*"([^"]{1,128})"', text)
 
 
 def _tool_named(text: str, tools: Sequence[ToolSpec]) -> str:
@@ -218,24 +277,27 @@ def _json_calls(block: str, tools: Sequence[ToolSpec]) -> list[Call]:
 
 
 def _json_call(item: Json) -> Call:
-    name, arguments = str(item["name"]), item.get("arguments", item.get("parameters", ""))
+    name = str(item["name"])
+    if "arguments" not in item and "parameters" not in item and item.keys() - {"name", "id"}:
+        return Call(name, unparsed=LEAKED)  # its arguments are somewhere else
+    arguments = item.get("arguments", item.get("parameters", ""))
     return Call(name, unparsed=arguments if isinstance(arguments, str) else json.dumps(arguments))
 
 
 def _calls_with_heads(text: str, tools: Sequence[ToolSpec]) -> Iterator[Call]:
-    fields = {tool.name: tool.schema.get("properties", {}) for tool in tools}
+    schemas = {tool.name: tool.schema for tool in tools}
     position = 0
     while head := _HEAD.search(text, position):
         name = next(filter(None, head.groups()))
         try:
-            arguments, position = _read_arguments(text, head.end(), fields.get(name, {}))
+            arguments, position = _read_arguments(text, head.end(), schemas.get(name, {}))
         except (ValueError, RecursionError):
             yield Call(name, unparsed=LEAKED)
             return
         yield Call(name, unparsed=arguments)
 
 
-def _read_arguments(text: str, position: int, fields: Json) -> tuple[str, int]:
+def _read_arguments(text: str, position: int, schema: Json) -> tuple[str, int]:
     """Read arguments, in JSON or in tags. Return them as JSON, with the place where they end."""
     if brace := re.compile(r"\s*(?=\{)").match(text, position):
         _, end = json.JSONDecoder(strict=False).raw_decode(text, brace.end())
@@ -245,7 +307,7 @@ def _read_arguments(text: str, position: int, fields: Json) -> tuple[str, int]:
         key, value = (group for group in argument.groups() if group is not None)
         if key in arguments or "<parameter" in value or "<arg_key>" in value:
             raise ValueError("an argument is repeated, or is not closed")
-        arguments[key] = _typed(value, fields.get(key))
+        arguments[key] = _typed(value, key, schema)
         position = argument.end()
     closer = _END_OF_ARGUMENTS.match(text, position)
     if not closer:
@@ -253,11 +315,13 @@ def _read_arguments(text: str, position: int, fields: Json) -> tuple[str, int]:
     return json.dumps(arguments), closer.end()
 
 
-def _typed(value: str, field: object) -> object:
+def _typed(value: str, key: str, schema: Json) -> object:
     """Read a value that has no quotes: as text if the parameter takes text, and else as JSON."""
-    choices = [field, *field.get("anyOf", ())] if isinstance(field, dict) else []
-    types = str([choice.get("type") for choice in choices if isinstance(choice, dict)])
-    if "string" in types and not ("null" in types and value in ("null", "None")):
+    field = schema.get("properties", {}).get(key)
+    types = SchemaWalker(schema).types_of(field)
+    is_choice = isinstance(field, dict) and value in field.get("enum", ())
+    is_null = "null" in types and value in ("null", "None")
+    if is_choice or ("string" in types and types != ANY_TYPE and not is_null):
         return value
     try:
         return parse_json(value)
