@@ -60,3 +60,13 @@ def test_embeddings_use_the_function_too(provider, tokens):
     provider.say(Raw([b'{"data": [{"embedding": [0.5]}]}']))
     assert asyncio.run(embed(provider.model(api_key=tokens), ["tea"])) == [[0.5]]
     assert (sent(provider), provider.requests) == (["0"], [{"model": "test", "input": ["tea"]}])
+
+
+def test_a_key_is_hidden_however_it_was_given_or_is_quoted(provider):
+    provider.say(error(401, "Bad: in-header-1, in-query-1, with%2Fslash%3D, 2026-01-01"))
+    model = provider.model(
+        base_url=f"{provider.url}?api-version=2026-01-01&api-key=in-query-1",
+        api_key="with/slash=",
+        extra_headers={"Proxy-Authorization": "Bearer in-header-1"},
+    )
+    assert "Bad: [key], [key], [key], 2026-01-01" in Agent(model).run("Go").summary

@@ -1,6 +1,7 @@
 """Keeping the keys that models were given out of errors, logs and the journal."""
 
 import weakref
+from urllib.parse import quote
 
 from plainloop._util.text import encodable
 
@@ -14,11 +15,12 @@ def conceal(key: str, owner: object = None) -> None:
         return
     if owner is not None and id(owner) not in _keys:
         weakref.finalize(owner, _keys.pop, id(owner), None).atexit = False
-    _keys.setdefault(id(owner), set()).add(key)
+    _keys.setdefault(id(owner), set()).update((key, quote(key, safe="")))
 
 
 def redact(text: str) -> str:
-    for key in set[str]().union(*list(_keys.values())):
+    found = [key for key in set[str]().union(*list(_keys.values())) if key in text]
+    for key in sorted(found, key=len, reverse=True):  # one key may hold another
         text = text.replace(key, "[key]")
     return encodable(text)
 

@@ -1,9 +1,11 @@
 """`Model`: from a string such as "deepseek:deepseek-flash" to something that answers requests."""
 
 import os
+import re
 import sys
 import time
 from typing import TYPE_CHECKING, Annotated, Any, Literal
+from urllib.parse import parse_qsl
 
 import msgspec
 
@@ -38,6 +40,8 @@ DEAR_OUTPUT_RATE = 10
 _RESERVED = {"max_tokens", "max_completion_tokens", "max_output_tokens", "n", "stream"}
 _RESERVED |= {"model", "messages", "input", "tools", "system", "instructions"}
 _RESERVED |= {"previous_response_id", "conversation", "background"}
+
+_SECRET_NAME = re.compile(r"auth|key|token|secret|sig|code", re.IGNORECASE)
 
 _pacers: "dict[object, Pacer]" = {}  # of the endpoints that have lately refused a request
 
@@ -300,7 +304,11 @@ class Model:
 
     def _conceal_secrets(self) -> None:
         headers = self.options.get("extra_headers") or {}
-        for secret in (self.api_key, *headers.values()):
+        # A server quotes a token without its scheme, such as "Bearer".
+        tokens = [v.split()[-1] for k, v in headers.items() if _SECRET_NAME.search(k) and v.strip()]
+        query = parse_qsl((self.base_url or "").partition("?")[2])
+        tokens += [value for name, value in query if _SECRET_NAME.search(name)]
+        for secret in (self.api_key, *headers.values(), *tokens):
             if isinstance(secret, str):
                 conceal(secret.strip(), self)
 
