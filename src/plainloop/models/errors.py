@@ -290,8 +290,8 @@ def _causes(error: Json) -> Iterator[str]:
                 yield _violations(details)
             case [*problems] if name == "detail":
                 yield _compact([_without_input(problem) for problem in problems])
-            case dict() | list() as inner if inner:
-                yield _message(inner)
+            case dict() | list() as nested if nested:
+                yield _message(nested)
 
 
 def _without_input(problem: Any) -> Any:
