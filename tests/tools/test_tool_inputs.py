@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 from typing_extensions import Doc, TypeAliasType, TypedDict
 
-from plainloop import Agent, Tool, tool
+from plainloop import Agent, Media, Tool, tool
 from plainloop.testing import ScriptedModel, call
 from plainloop.tools.render import render
 
@@ -204,3 +204,48 @@ def test_a_dict_with_nan_stays_a_dict():
 
     result = Agent(ScriptedModel([call("mean"), "None."]), tools=[mean], store=":memory:").run("Go")
     assert result.actions[0].result == {"mean": "NaN", "count": 0}
+
+
+def test_an_iterator_in_a_result_is_not_lost_beside_an_odd_value():
+    assert render({"rows": iter([1, 2]), "raw": b"\xff"}).text == '{"rows":[1,2],"raw":"_w=="}'
+
+
+def test_an_image_inside_a_result_is_attached():
+    image = Media(b"png", "image/png", "a.png")
+    text, is_json, media = render({"total": 3, "charts": [image]})
+    assert (json.loads(text), is_json) == ({"total": 3, "charts": [repr(image)]}, True)
+    assert media == (image,)
+
+
+class Payment(BaseModel):
+    amount: float
+    note: str = ""
+
+
+class Transfer(msgspec.Struct):
+    amount: float
+    note: str = ""
+
+
+@pytest.mark.parametrize("kind", [Payment, Transfer])
+def test_a_number_inside_a_class_must_be_finite(kind):
+    validate = taking(list[kind]).validate
+    assert validate({"value": [{"amount": 1, "note": "nan"}]})["value"][0].note == "nan"
+    for word in ("NaN", "-inf"):
+        with pytest.raises(ValueError, match="finite"):
+            validate({"value": [{"amount": word}]})
+
+
+def test_one_text_for_two_parameters_reaches_both():
+    def move(x: int, y: int):
+        """Move.
+
+        Parameters
+        ----------
+        x, y : int
+            The target.
+        """
+
+    assert [f["description"] for f in tool(move).schema["properties"].values()] == [
+        "The target."
+    ] * 2

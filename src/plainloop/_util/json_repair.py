@@ -90,6 +90,10 @@ class SchemaWalker:
         """Raise ValueError for a bare number where only a date, a time or a duration fits."""
         self._walk(value, [self._root], self._check_time, depth=0)
 
+    def refuse_numbers_without_end(self, value: Any) -> None:
+        """Raise ValueError for "nan" or "inf" where a number fits and a string does not."""
+        self._walk(value, [self._root], self._check_finite, depth=0)
+
     def types_of(self, schema: Any) -> frozenset[str]:
         """Find the JSON types that the schema, or a part of it, allows."""
         if not isinstance(schema, dict):
@@ -139,6 +143,12 @@ class SchemaWalker:
         is_wanted_object = isinstance(value, dict) and "object" in types
         is_wanted_list = isinstance(value, list) and "array" in types
         return value if is_wanted_object or is_wanted_list else text
+
+    def _check_finite(self, value: Any, schemas: list[Any]) -> Any:
+        is_word = str(value).strip(" +-").lower() in ("nan", "inf", "infinity")
+        if is_word and "string" not in self._types_of_any(schemas):
+            raise ValueError("Expected a finite number")
+        return value
 
     def _check_time(self, value: Any, schemas: list[Any]) -> Any:
         if not _NUMBER.fullmatch(str(value)) or "number" in self._types_of_any(schemas):

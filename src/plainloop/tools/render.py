@@ -14,6 +14,7 @@ from plainloop.messages import Media
 
 MAX_CHARACTERS = 100_000_000
 
+_SEQUENCES = (list, tuple, Iterator)
 _MISSING_TIME = b'"0001-01-01T00:00:00"'  # how the encoder writes the NaT of pandas
 
 
@@ -33,26 +34,26 @@ def render(value: Any) -> Rendered:
         return Rendered("\n".join(texts), media=media)
     if isinstance(value, bytes):
         value = value.decode(errors="backslashreplace")
+    found: list[Media] = []
     if isinstance(value, str):
         text, is_json = encodable(str.__str__(value)), False
     else:
         try:
-            text, is_json = _to_json(value), True
+            text, is_json = _to_json(value, found), True
         except Exception:  # it is circular, or one of its own methods raised
             text, is_json = _safe_repr(value), False
     if len(text) > MAX_CHARACTERS:
         note = f"[Cut at {MAX_CHARACTERS:,} of {len(text):,} characters.]"
-        return Rendered(f"{text[:MAX_CHARACTERS]}\n{note}")
-    return Rendered(text, is_json)
+        return Rendered(f"{text[:MAX_CHARACTERS]}\n{note}", media=tuple(found))
+    return Rendered(text, is_json, tuple(found))
 
 
-def _to_json(value: Any) -> str:
-    if isinstance(value, Iterator):  # it may have to be read twice
-        value = list(value)
+def _to_json(value: Any, media: list[Media]) -> str:
     with contextlib.suppress(Exception):
         data = msgspec.json.encode(value)
         if msgspec.json.decode(data) == value:  # it is plain JSON, as most results are
             return data.decode()
+    value = _unpack(value, media)
     with contextlib.suppress(Exception):
         data = _encode(value, "utf8")
         if _MISSING_TIME not in data:
@@ -61,6 +62,18 @@ def _to_json(value: Any) -> str:
     with contextlib.suppress(Exception):
         return _encode(value, "utf8").decode()
     return _encode(value, "base64").decode()
+
+
+def _unpack(value: Any, media: list[Media]) -> Any:
+    """Read out iterators, which may be needed twice, and move attachments into `media`."""
+    if isinstance(value, dict):
+        return {key: _unpack(item, media) for key, item in value.items()}
+    if isinstance(value, _SEQUENCES):
+        return [_unpack(item, media) for item in value]
+    if isinstance(value, Media):
+        media.append(value)
+        return repr(value)
+    return value
 
 
 def _encode(value: Any, bytes_mode: Literal["utf8", "base64"]) -> bytes:

@@ -22,6 +22,7 @@ _PLAIN = (str, int, float, bool, NoneType, None, Any, list, dict)
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs")
 _OBJECT = ("object", "OBJECT", "dict")
 _DATA = ("default", "enum", "const", "examples")
+_NOT_FINITE = re.compile(rb"nan|inf", re.IGNORECASE)
 _OPENING = re.compile(r"\s*+(?:```[a-zA-Z]*\s*)?([{\[])")
 
 
@@ -134,6 +135,8 @@ def _check_finite(value: Any) -> Any:
     if isinstance(value, (list, dict)):
         for item in value.values() if isinstance(value, dict) else value:
             _check_finite(item)
+    elif isinstance(value, msgspec.Struct):
+        _check_finite(msgspec.structs.asdict(value))
     return value
 
 
@@ -148,12 +151,17 @@ def _pydantic_validator(annotation: Any) -> Validator:
     schema = _simplify(generated["properties"]["value"] | {"$defs": definitions})
     encoded = json.dumps(schema, default=str)
     has_times = any(f'"format": "{name}"' in encoded for name in TIME_FORMATS)
+    # Our config does not reach into a model of the user's.
+    has_own_numbers = bool(definitions) and '"number"' in encoded
 
     def convert(value: Any) -> Any:
+        sent = msgspec.json.encode({"value": value})
+        if has_own_numbers and _NOT_FINITE.search(sent):
+            SchemaWalker(schema).refuse_numbers_without_end(value)
         if has_times:  # pydantic would take 30 for seconds, and 20260314 for a day in 1970
             SchemaWalker(schema).refuse_times_without_unit(value)
         try:
-            return vars(holder.model_validate_json(msgspec.json.encode({"value": value})))["value"]
+            return vars(holder.model_validate_json(sent))["value"]
         except pydantic.ValidationError as error:
             problems = [_format_problem(e["loc"][1:], e["msg"]) for e in error.errors()[:5]]
             raise ValueError("; ".join(problems)) from None

@@ -187,4 +187,8 @@ def _parse_docstring(text: str) -> tuple[str, dict[str, str]]:
         x for x in text.splitlines() if not (x.strip() in covered or entry.fullmatch(x.strip()))
     ]
     description = re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).strip()
-    return description, {name: " ".join(each.split()) for name, each in texts.items()}
+    return description, {
+        name.strip(): " ".join(each.split())
+        for names, each in texts.items()
+        for name in names.split(",")  # one text may be for several, as in "x, y: The point."
+    }
