@@ -2,6 +2,7 @@
 
 import json
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -78,6 +79,7 @@ UNREADABLE = {
     "a named function": '<function name="order"><param name="part">007</param></function>',
     "any tag around it": f"<tools>\n{WHOLE}\n</tools>",
     "no head": QWEN.partition("\n")[2] + "</function>",
+    "kimi k3": '<|open|>toolscall tool="order" index="1"<|sep|><|close|>call<|sep|>',
     "attributes": '<order part="007" />',
     "a transcript": f"[Calling tool: order({ARGUMENTS})]",
     "no opening tag": f"{WHOLE}\n</tool_call>",
@@ -148,6 +150,7 @@ def test_a_call_that_takes_guessing_is_asked_for_again(provider, agent, orders, 
         '{"name": "order", "description": "Order parts.", "parameters": {}}',
         '```python\norder(part="007")\nprint(2)\n```',
         f"Like this:\n```c++\n<tool_call>{WHOLE}</tool_call>\n```",
+        '{"note": "Hi. <function=order>{}"}',
         "<receipt>\n<part>007</part>\n</receipt>",
     ],
 )
@@ -177,6 +180,22 @@ def test_a_read_does_not_run_on_defaults_when_its_arguments_are_misplaced(provid
 
     provider.say('<tool_call>{"name": "find", "city": "Lima"}</tool_call>', "Done.")
     assert Agent(provider.model(), tools=[find]).run("Go").answer == "Done." and not ran
+
+
+class Step(msgspec.Struct):
+    name: str
+    arguments: dict
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [(Step, f"```json\n{WHOLE}\n```"), (list[Step], f"[{WHOLE}]"), (Step | None, WHOLE)],
+)
+def test_a_typed_answer_may_look_like_a_call(provider, kind, text):
+    provider.say(text)
+    order = Tool("order", "Order.", {}, dict)
+    assert Agent(provider.model(), tools=[order], output=kind).run("Plan").outcome == "done"
+    assert len(provider.requests) == 1
 
 
 @settings(max_examples=150, derandomize=True)

@@ -9,6 +9,7 @@ from urllib.parse import parse_qsl
 
 import msgspec
 
+from plainloop._util.json_repair import parse_json
 from plainloop._util.redaction import conceal
 from plainloop.errors import ModelError, SetupError
 from plainloop.messages import Json, ModelInfo, Rate, Reply, Request
@@ -343,12 +344,23 @@ def _is_correcting_json(request: Request) -> bool:
 
 
 def _is_typed_answer(reply: Reply, request: Request) -> bool:
-    """Tell whether a text is the JSON object that was asked for, however like a call it looks."""
-    fields = (request.output_schema or {}).get("properties", {})
-    try:
-        return bool(fields) and msgspec.json.decode(reply.text, type=Json).keys() <= fields.keys()
-    except msgspec.DecodeError:
+    """Tell whether a text is the JSON that was asked for, however like a call it looks."""
+    if not request.output_schema:
         return False
+    try:
+        return _has_fields(parse_json(reply.text), request.output_schema)
+    except ValueError:
+        return False
+
+
+def _has_fields(value: object, schema: Json) -> bool:
+    """Tell whether an object, or each in a list, has only fields that the schema names."""
+    choices = [*schema.get("anyOf", ()), *schema.get("oneOf", ())]
+    if any(isinstance(choice, dict) and _has_fields(value, choice) for choice in choices):
+        return True
+    if isinstance(value, list) and isinstance(items := schema.get("items"), dict):
+        return all(_has_fields(item, items) for item in value)
+    return isinstance(value, dict) and value.keys() <= schema.get("properties", {}).keys()
 
 
 def _without_stale_reasoning(request: Request) -> Request:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from plainloop._util.json_repair import ANY_TYPE, SchemaWalker, parse_json
 from plainloop.messages import LEAKED, Call, Json, Reply, ToolSpec
+from plainloop.models.formats.arguments import is_json
 from plainloop.protocols import OnText
 
 CALL, END_CALL = "<tool_call>", "</tool_call>"
@@ -38,6 +39,8 @@ _OPENERS = (
     "<|python_tag|>",  # Llama
     "<|python_start|>",
     "<|tool_call",  # Kimi, Gemma, Granite, Phi, LFM
+    "<|open|>tool",  # Kimi K3
+    "<|open|>call",
     "<|action_start|>",  # InternLM
     "<|START_ACTION|>",  # Command
     "<|channel|>commentary to=",  # gpt-oss
@@ -182,7 +185,7 @@ def _find_leak(text: str, tools: Sequence[ToolSpec]) -> tuple[int, str] | None:
     prose = _CODE.sub(_blank, text)
     prose = _MENTION.sub(_blank, prose)
     opener = _OPENER.search(prose)
-    if not opener:
+    if not opener or is_json(text):  # in JSON, markup can only be inside a string
         inside, _, after = prose.rpartition(END_CALL)
         # The chat template may have written the opening tag.
         if inside.rstrip().endswith(("}", "]", ")", ">")) and not after.strip():
