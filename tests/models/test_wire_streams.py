@@ -142,6 +142,9 @@ REPEATS = {
     "braces in the same piece": [piece("find", "{}" + X, **A)],
     "twice in one piece": [piece("find", X + X, **A)],
     "a new index and the name": [piece("find", X[:4], **A), piece("find", X[4:], index=1, id="a")],
+    "drafts at other indexes": [
+        piece("find", text, index=index, id="a") for index, text in enumerate(["", "{}", X[:4], X])
+    ],
     "a blank call follows": [piece("find", X, **A), piece("", "", index=1, id="b")],
     "the name comes last": [piece(None, X, index=0), piece("find", "", **A)],
     "an index in quotes": [piece("find", X[:4], index="0"), piece(None, X[4:], index="0")],

@@ -234,6 +234,13 @@ class _PartialCall:
         opens_call = more.lstrip()[:1] in ("", "{") or more.strip() in PLACEHOLDERS
         return not (opens_call or is_json(self.arguments()))
 
+    def is_draft_of(self, later: "_PartialCall") -> bool:
+        """Tell whether a stream has started this call afresh, under the same id."""
+        if not self.id or (self.id, self.name) != (later.id, later.name):
+            return False
+        own = self.arguments().strip()
+        return own in PLACEHOLDERS or (not is_json(own) and later.arguments().startswith(own))
+
     def arguments(self) -> str:
         return join_arguments(self._pieces)
 
@@ -284,7 +291,7 @@ class _ChatReader(Reader):
                 if choice.message.content == "".join(self._text):  # a stream's own summary
                     choice.message.content = None
                 self._add_delta(choice.message, whole=True)
-            if choice.finish_reason and choice.finish_reason != "null":
+            if choice.finish_reason and choice.finish_reason not in ("null", "None"):
                 self._end(choice.finish_reason, choice.native_finish_reason)
             self._usage = choice.usage or self._usage
 
@@ -397,6 +404,8 @@ class _ChatReader(Reader):
         for position, partial in enumerate(self._calls):
             call = Call(partial.name, id=partial.id, unparsed=partial.arguments())
             if not (call.name or call.unparsed):  # some servers put a blank call beside a text
+                continue
+            if self.streamed and any(map(partial.is_draft_of, self._calls[position + 1 :])):
                 continue
             identity = partial.id or f"#{position if partial.index is None else partial.index}"
             if not (self.streamed and is_repeat(call.replace(id=identity))):
