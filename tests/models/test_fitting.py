@@ -249,6 +249,15 @@ def test_a_note_stands_for_an_image_that_the_model_cannot_take(provider, name, t
     assert sum(b"image_url" in body for body in provider.bodies) == (name == "m")
 
 
+@pytest.mark.parametrize("format", ["chat", "responses", "messages"])
+def test_a_file_without_words_has_no_empty_text_beside_it(format):
+    with Server(format) as server:
+        server.say("Read.")
+        Agent(server.model()).run([PDF])
+    [request] = server.requests
+    assert len(request.get("messages", request.get("input"))[-1]["content"]) == 1
+
+
 def test_an_earlier_file_does_not_block_a_turn_that_is_joined_to_it(provider):
     provider.say("Hi")
     agent = Agent(provider.model("groq:gemma2-9b-it"))

@@ -99,7 +99,8 @@ class ChatWire(Wire):
         provider = self.provider
         item = as_openai(message.replace(media=()) if message.media else message)
         if message.media and message.role != "tool":
-            item["content"] = [_text_part(message.text), *map(self._media_part, message.media)]
+            words = [_text_part(message.text)] if message.text.strip() else []  # or it is refused
+            item["content"] = [*words, *map(self._media_part, message.media)]
         if provider.call_id:
             for call in item.get("tool_calls", ()):
                 call["id"] = self.call_id(call["id"])

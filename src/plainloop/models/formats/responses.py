@@ -72,7 +72,8 @@ class ResponsesWire(Wire):
             return items
         content: Any = message.text
         if message.media:
-            content = [{"type": "input_text", "text": content}, *map(_media, message.media)]
+            words = [{"type": "input_text", "text": content}] if content.strip() else []
+            content = [*words, *map(_media, message.media)]
         if message.role == "tool":
             call_id = self.call_id(message.call_id)
             return [{"type": "function_call_output", "call_id": call_id, "output": content}]
