@@ -44,6 +44,12 @@ def test_a_key_that_expired_on_its_way_is_replaced_once_and_never_shown(provider
     assert "token-number" not in repr(agent.events(result.id)) + caplog.text
 
 
+def test_an_expired_key_may_be_refused_with_403(provider, tokens):
+    provider.say(error(403, "The security token is expired"), "Done.")
+    assert Agent(provider.model(api_key=tokens)).run("Go").answer == "Done."
+    assert sent(provider) == ["0", "1"]
+
+
 def fail():
     raise RuntimeError("the client secret is hunter2")
 

@@ -187,7 +187,7 @@ class Model:
             return await wire.complete(request, on_text, key_headers(wire.provider, key.text))
         except ErrorResponse as response:
             # A token may expire on its way, and then the function has a newer one.
-            newer = await fetch_key(self.api_key) if response.status == 401 else key
+            newer = await fetch_key(self.api_key) if response.status in (401, 403) else key
             if newer.text == key.text:
                 raise
         return await wire.complete(request, on_text, key_headers(wire.provider, newer.text))
