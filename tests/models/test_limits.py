@@ -83,9 +83,20 @@ def test_a_limit_on_tokens_a_minute_is_met_after_one_refusal(provider, shop):
     assert len(provider.requests) == 5
 
 
-def test_a_thought_that_fills_the_cap_gets_more_room(provider):
+def test_a_window_that_equals_the_cap_is_known_by_its_numbers(provider):
     def answer(request):
-        return "42" if request["max_tokens"] > 20_000 else Say("", finish="length")
+        size = prompt_tokens(request) + request["max_tokens"]
+        return error(400, f"Summe {size} über Grenze 8192") if size > 8192 else "Done."
+
+    provider.say(answer)
+    assert Agent(provider.model()).run("Go").answer == "Done."
+
+
+@pytest.mark.parametrize("finish", ["length", "stop"])
+def test_a_thought_that_fills_the_cap_gets_more_room(provider, finish):
+    def answer(request):
+        usage = {"prompt_tokens": 100, "completion_tokens": request["max_tokens"]}
+        return "42" if request["max_tokens"] > 20_000 else Say("", finish=finish, usage=usage)
 
     provider.say(answer)
     assert Agent(provider.model()).run("Go").answer == "42" and len(provider.requests) == 2

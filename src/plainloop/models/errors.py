@@ -339,7 +339,7 @@ def _window_by_numbers(message: str, request: Request) -> int | None:
     window, asked = min(numbers), max(numbers)
     sizes = (tokens, tokens + request.max_output)
     is_our_size = any(size / 2 <= asked <= size * 2 for size in sizes)
-    return window if is_our_size and request.max_output not in numbers else None
+    return window if is_our_size and asked != request.max_output else None
 
 
 def _fit_tokens_a_minute(error: ModelError, message: str, request: Request) -> Json:

@@ -199,6 +199,9 @@ class Wire(ABC):
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             problem = f"The reply is not in the expected format ({describe(error)})"
             raise ModelError(f"{problem}: check base_url.", "transient", billed=True) from None
+        is_empty = not (reply.text or reply.calls) and reply.finish == "stop"
+        if is_empty and reply.usage and reply.usage.output_tokens >= request.max_output:
+            return reply.replace(finish="length")  # whatever the server calls it
         if tools.has_aliases:
             return reply.replace(calls=tuple(map(tools.without_aliases, reply.calls)))
         return reply
