@@ -3,8 +3,8 @@
 import base64
 from typing import Any, ClassVar, NamedTuple
 
+from plainloop._util.json_repair import PLACEHOLDERS, join_arguments
 from plainloop.messages import Call, Json, Media, Message, Reply, Request, ToolSpec, Usage
-from plainloop.models.formats.arguments import PLACEHOLDERS, join_arguments
 from plainloop.models.formats.base import (
     Part,
     Reader,

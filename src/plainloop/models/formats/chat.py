@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from plainloop._util.http import ErrorResponse
+from plainloop._util.json_repair import PLACEHOLDERS, is_json, join_arguments
 from plainloop.messages import (
     Call,
     Finish,
@@ -19,7 +20,6 @@ from plainloop.messages import (
     as_openai,
     media_part,
 )
-from plainloop.models.formats.arguments import PLACEHOLDERS, is_json, join_arguments
 from plainloop.models.formats.base import (
     Reader,
     Wire,

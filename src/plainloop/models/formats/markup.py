@@ -9,9 +9,8 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
-from plainloop._util.json_repair import ANY_TYPE, SchemaWalker, parse_json
+from plainloop._util.json_repair import ANY_TYPE, SchemaWalker, is_json, parse_json
 from plainloop.messages import LEAKED, Call, Json, Reply, ToolSpec
-from plainloop.models.formats.arguments import is_json
 from plainloop.protocols import OnText
 
 CALL, END_CALL = "<tool_call>", "</tool_call>"

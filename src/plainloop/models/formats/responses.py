@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from plainloop._util.json_repair import PLACEHOLDERS, join_arguments
 from plainloop.messages import Call, Finish, Json, Media, Message, Reply, Request, ToolSpec
-from plainloop.models.formats.arguments import PLACEHOLDERS, join_arguments
 from plainloop.models.formats.base import (
     Part,
     Reader,
