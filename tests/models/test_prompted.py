@@ -8,7 +8,7 @@ import pytest
 from provider import Say
 
 from plainloop.messages import Call, Media, Message, Reply, Request, ToolSpec
-from plainloop.models.formats.markup import lift_calls
+from plainloop.models.formats.leaks import lift_calls
 from plainloop.models.formats.prompted import rewrite
 
 LOOKUP = ToolSpec(

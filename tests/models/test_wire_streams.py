@@ -190,11 +190,12 @@ def test_the_calls_of_a_gateway_that_speaks_messages(events, values):
     assert [made[2] for made in calls_of(reply)] == [{"q": value} for value in values]
 
 
-@pytest.mark.parametrize("place", range(3))
+@pytest.mark.parametrize("place", range(4))
 def test_responses_may_give_arguments_in_one_place_only(place):
-    first, second, third = (X if each == place else "" for each in range(3))
+    first, second, third, piece = (X if each == place else "" for each in range(4))
     item = {"type": "function_call", "id": "fc", "call_id": "a", "name": "find"}
     events = named_events(
+        {"type": "response.function_call_arguments.delta", "item_id": "fc", "delta": piece},
         {"type": "response.function_call_arguments.done", "item_id": "fc", "arguments": first},
         {"type": "response.output_item.done", "item": item | {"arguments": second}},
         {"type": "response.completed", "response": {"output": [item | {"arguments": third}]}},

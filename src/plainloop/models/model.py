@@ -170,7 +170,9 @@ class Model:
         reply = received
         is_suspect = reply.text and any(find(reply.text) for find in markup.SIGNS_OF_CALL)
         if is_suspect and not _is_typed_answer(reply, request):
-            reply = markup.lift_calls(reply, request.tools, anywhere=in_text)
+            from plainloop.models.formats.leaks import lift_calls  # slow to import
+
+            reply = lift_calls(reply, request.tools, anywhere=in_text)
         if stream:
             stream.flush(had_calls=reply is not received)
         return reply

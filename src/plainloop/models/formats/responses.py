@@ -103,6 +103,7 @@ class _ResponsesReader(Reader):
         super().__init__(wire, on_text)
         self._items: list[Json] = []
         self._arguments: dict[str, Any] = {}  # by the id of their item
+        self._pieces: dict[str, list[str]] = {}  # of those, as they were streamed
         self._response: Json | None = None
 
     def event(self, data: bytes) -> bool:
@@ -114,6 +115,8 @@ class _ResponsesReader(Reader):
                 self.on_reasoning(event["delta"])
             case "output_item.added":
                 self.begun = True
+            case "function_call_arguments.delta" if event.get("item_id"):
+                self._pieces.setdefault(event["item_id"], []).append(event.get("delta") or "")
             case "function_call_arguments.done" if event.get("item_id"):
                 self._arguments[event["item_id"]] = event.get("arguments")
             case "output_item.done":
@@ -136,12 +139,14 @@ class _ResponsesReader(Reader):
             self._response = response
 
     def _arguments_of(self, item: Json, output: list[Json]) -> str:
-        """Find a call's arguments, which a gateway may give in only one of their three places."""
+        """Find a call's arguments, which a gateway may give in only one of their four places."""
         arguments = as_text(item.get("arguments") or "")
         if arguments in ("", *PLACEHOLDERS) and (item_id := item.get("id")):
             copies = [other.get("arguments") for other in output if other.get("id") == item_id]
             if len(copies) < 2:  # or else the id tells no call from another
-                found = map(as_text, filter(None, [self._arguments.get(item_id), *copies]))
+                streamed = "".join(self._pieces.get(item_id, ()))
+                places = [self._arguments.get(item_id), *copies, streamed]
+                found = map(as_text, filter(None, places))
                 arguments = next((text for text in found if text not in PLACEHOLDERS), arguments)
         return join_arguments([arguments])
 

@@ -8,7 +8,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 from plainloop.messages import Call, Reply, Request, ToolSpec, parsed
-from plainloop.models.formats.markup import CALL, END_CALL, lift_calls
+from plainloop.models.formats.leaks import lift_calls
+from plainloop.models.formats.markup import CALL, END_CALL
 
 MAX_SURPRISE = 2  # one token that the grammar forced must not condemn a call
 
