@@ -1,5 +1,6 @@
 """A write counts as not having happened only if the tool says so."""
 
+import asyncio
 import json
 import socket
 import urllib.request
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 
+import aiohttp
 import httpx
 import pydantic
 import pytest
@@ -25,6 +27,7 @@ DOUBTS = [
     ConnectionResetError(),
     json.JSONDecodeError("", "", 0),
     ExceptionGroup("", [httpx.ReadTimeout("")]),
+    ExceptionGroup("", [Gateway(404), httpx.ConnectError(""), httpx.ReadError("")]),
 ]
 FAILURES = [Gateway(404), ConnectionRefusedError(), KeyError("id"), GeneratorExit()]
 
@@ -94,7 +97,57 @@ def post_with_urllib(url):
     return json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, b"{}"))
 
 
-@pytest.mark.parametrize("post", [post_with_httpx, post_with_urllib])
+def post_with_aiohttp(url):
+    async def post():
+        async with aiohttp.ClientSession(raise_for_status=True) as session:
+            return await (await session.post(url, json={})).json()
+
+    return asyncio.run(post())
+
+
+CLIENTS = pytest.mark.parametrize("post", [post_with_httpx, post_with_urllib, post_with_aiohttp])
+
+
+@CLIENTS
+@pytest.mark.parametrize(
+    ("first", "second", "is_doubt"),
+    [
+        ("refused", "dropped", True),
+        ("refused", "unreadable", True),
+        ("refused", "malformed", True),
+        ("dropped", "refused", True),
+        ("dropped", "404", True),
+        ("refused", "404", False),
+        ("404", "refused", False),
+        ("unreadable", "404", False),  # as when the body of a 4xx is read before its status
+    ],
+)
+def test_each_of_a_tools_requests_is_judged_on_its_own(post, first, second, is_doubt, provider):
+    replies = {
+        "dropped": Raw([b"{"], headers={"Content-Type": "application/json"}, drop=True),
+        "unreadable": Raw([b"<html>"]),
+        "malformed": Raw([b"{}"], headers={"X-Long": "a" * 200_000}),
+        "404": Raw([b"x"], 404),
+    }
+    provider.check = lambda request: None
+    provider.say(*(replies[way] for way in (first, second) if way in replies))
+
+    def send(way):
+        return post(provider.url if way in replies else f"http://127.0.0.1:{closed_port}")
+
+    def try_twice():
+        try:
+            send(first)
+        except Exception:
+            send(second)
+
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        closed_port = unheard.getsockname()[1]
+        assert bool(Bank(try_twice).agent().run(orders(A)).pending) == is_doubt
+
+
+@CLIENTS
 def test_real_clients_errors_are_told_apart(post, provider):
     def is_doubt(url):
         return bool(Bank(lambda: post(url)).agent().run(orders(A)).pending)
