@@ -5,11 +5,14 @@ import json
 import socket
 import urllib.request
 from dataclasses import dataclass
+from datetime import datetime
 from decimal import Decimal
 from pathlib import Path
+from uuid import UUID, uuid4
 
 import aiohttp
 import httpx
+import msgspec
 import pydantic
 import pytest
 from brain import Bank, Gateway, Obedient, orders
@@ -326,6 +329,11 @@ def test_an_approval_covers_what_a_closure_holds():
 
 class Line(pydantic.BaseModel):
     amount: Decimal
+    id: UUID = pydantic.Field(default_factory=uuid4)
+
+
+class Basket(msgspec.Struct):
+    total: Decimal
 
 
 @dataclass
@@ -340,6 +348,9 @@ class Seats:
         ({"ids": [0, 8, 16]}, {"ids": [16, 8, 0]}),  # they collide, so a set keeps their order
         ({"seats": {"numbers": [0, 8]}}, {"seats": {"numbers": [8, 0]}}),
         ({}, {"fee": "0.50"}),
+        ({"fee": "12345678901234567891"}, {"fee": "12345678901234567891.0"}),
+        ({"basket": {"total": "149.00"}}, {"basket": {"total": 149}}),
+        ({"at": "2026-01-01T10:00:00+01:00"}, {"at": "2026-01-01T09:00:00Z"}),
     ],
     ids=str,
 )
@@ -351,8 +362,21 @@ def test_equal_values_of_any_type_make_the_same_call(first, again):
         ids: set[int] | None = None,
         seats: Seats | None = None,
         fee: Decimal = Decimal("0.5"),
+        basket: Basket | None = None,
+        at: datetime | None = None,
     ):
         paid.append(fee)
 
     Agent(Obedient(), tools=[pay]).run(orders(call("pay", **first), call("pay", **again)))
     assert len(paid) == 1
+
+
+def test_decimals_that_one_float_stands_for_make_different_calls():
+    paid = []
+
+    def pay(wei: Decimal):
+        paid.append(wei)
+
+    amounts = [10**20, 10**20 + 1]
+    Agent(Obedient(), tools=[pay]).run(orders(*(call("pay", wei=str(each)) for each in amounts)))
+    assert paid == amounts

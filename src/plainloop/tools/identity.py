@@ -4,8 +4,11 @@ import contextlib
 import dataclasses
 import json
 from collections.abc import Sequence
-from decimal import Decimal
+from datetime import UTC, datetime
+from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from typing import Any
+
+import msgspec
 
 from plainloop._util.text import short_hash
 from plainloop.messages import Json
@@ -30,12 +33,25 @@ def _hash(tool: Tool, arguments: Json, names: Sequence[str]) -> str:
     given = {}
     for name in names:
         text = _spell(first[name])
-        # A model's field may default to a new id each time, or hide its value.
-        if text != _spell(second[name]) or "*****" in text:
+        if text != (again := _spell(second[name])):
+            text = _spell(_steady(json.loads(text), json.loads(again), arguments[name]))
+        if "*****" in text:  # a model's field hides its value
             text = _spell(arguments[name])
         if text not in _spell_default(tool, arguments, name):
             given[name] = text
     return short_hash(json.dumps([tool.name, given], sort_keys=True))
+
+
+def _steady(first: Any, second: Any, given: Any) -> Any:
+    """Put what was given in place of each part that varies, such as a default that is a new id."""
+    if first == second:
+        return first
+    forms = (first, second, given)
+    if all(isinstance(form, dict) for form in forms):
+        return {key: _steady(first[key], second.get(key), given.get(key)) for key in first}
+    if all(isinstance(form, list) and len(form) == len(first) for form in forms):
+        return list(map(_steady, *forms))
+    return given
 
 
 def _spell_default(tool: Tool, arguments: Json, name: str) -> list[str]:
@@ -57,9 +73,11 @@ def _spell(value: Any) -> str:
 
 
 def _normalized(value: Any) -> Any:
-    """Give equal values one form: a decimal has several, and a set's order varies by process."""
+    """Give equal values one form: a decimal or a time has several, and a set's order varies."""
     if hasattr(type(value), "model_fields"):  # a pydantic model
         value = dict(value)
+    elif isinstance(value, msgspec.Struct):
+        value = {"": value.__struct_config__.tag} | msgspec.structs.asdict(value)
     elif dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, dict):
@@ -68,7 +86,17 @@ def _normalized(value: Any) -> Any:
         return list(map(_normalized, value))
     if isinstance(value, set | frozenset):
         return sorted(map(_normalized, value), key=_spell)
-    return float(value) if isinstance(value, Decimal) else value
+    if isinstance(value, datetime) and value.utcoffset():
+        with contextlib.suppress(OverflowError):
+            return value.astimezone(UTC)
+    return _plain_decimal(value) if isinstance(value, Decimal) else value
+
+
+def _plain_decimal(value: Decimal) -> float | str:
+    """Convert it to a float, unless that would lose digits and so make two values alike."""
+    if Decimal(repr(float(value))) == value:
+        return float(value)
+    return str(value.normalize(Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)))
 
 
 def _number(text: str) -> float:
