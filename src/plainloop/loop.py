@@ -43,6 +43,7 @@ from plainloop.messages import (
 from plainloop.prompt import build_request
 from plainloop.protocols import Pacer
 from plainloop.run import Run
+from plainloop.state import State
 
 MAX_REJECTIONS = 3
 MAX_LESSONS = 8
@@ -136,9 +137,14 @@ async def request(run: Run, aside: Aside | None = None, *, recover: bool = True)
     finally:
         reservations.release(run)
         for extension in run.config.extensions:
-            await extension.settle(run, planned, state.spent.bound_cents - spent_before)
+            await extension.settle(run, planned, _most_spent(state) - spent_before)
     if failure and recover:
         await _recover(run, failure)
+
+
+def _most_spent(state: State) -> float:
+    """Bound the cost of the run's own requests. One that was cut off is still open, and counts."""
+    return state.spent.bound_cents + ((state.request.max_cents or 0) if state.request else 0)
 
 
 def within_ceilings(run: Run, intent: Requested) -> Requested:

@@ -60,3 +60,21 @@ def test_it_has_room_again_after_its_period():
 def test_a_bad_quota_is_refused(cents, per):
     with pytest.raises(SetupError, match="quota"):
         Quota(cents=cents, per=per)
+
+
+def test_a_request_that_is_cut_off_before_any_text_counts():
+    class Silent(Obedient):
+        async def complete(self, request, on_text):
+            await asyncio.Event().wait()
+
+    agent = Agent(Silent(price=(0, 100)), quota=Quota(cents=2, per=DAY), max_seconds=0.3)
+    assert [agent.run("Hi", user="ann").reason for _ in range(3)] == ["time", "time", "quota"]
+
+
+def test_a_model_whose_output_has_no_bound_is_refused():
+    class Unbounded(Obedient):
+        async def prepare(self):
+            return (await super().prepare()).replace(obeys_cap=False)
+
+    result = Agent(model := Unbounded(price=(1, 1)), quota=Quota(cents=2, per=DAY)).run("Hi")
+    assert (result.reason, "obeys no cap" in result.summary, model.requests) == ("quota", True, [])

@@ -51,6 +51,9 @@ class Quota(Extension[None]):
         if not (model.rates or model.assumed_rates):
             problem = f"The quota cannot be held, because the price of {model.name} is unknown"
             raise Stop(f"{problem}: pass Model(..., price=(input, output)).", "quota")
+        if not (model.obeys_cap or model.output_limit):
+            problem = f"The quota cannot be held, because {model.name} obeys no cap on its output"
+            raise Stop(f"{problem} and its own maximum is unknown: choose another model.", "quota")
         await run.commit()  # so that others can see whether this run is alive
         while True:
             stored, account = await self._read(run)
