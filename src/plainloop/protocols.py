@@ -334,8 +334,8 @@ class Journal(Protocol):
     async def expect(self, mail: Mail) -> Mail:
         """Give the mail's key this waiter, unless it has had another. Return the key's mail."""
 
-    async def due(self, agent: str, origin: str, limit: int) -> list[Mail]:
-        """List the mail of this agent's runs whose time has come, oldest first."""
+    async def due(self, agent: str, origin: str, limit: int, kind: str = "") -> list[Mail]:
+        """List the mail of this agent's runs whose time has come, oldest first; or one kind."""
 
     async def postpone(self, mail: Mail, due: float | None) -> bool:
         """Change when the mail is due, unless someone has done so since it was read."""

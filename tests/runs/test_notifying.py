@@ -1,5 +1,8 @@
 """People are told of each open item and escalation, at least once."""
 
+import time
+from datetime import UTC, datetime
+
 import pytest
 from brain import Bank, orders, until
 from stores import *  # noqa: F403
@@ -43,3 +46,23 @@ def test_a_notification_that_keeps_failing_is_sent_by_a_later_process(monkeypatc
     until(lambda: later.run("Hi") and told)
     later.run("Hi")
     assert told == attempts[:1]
+
+
+@pytest.mark.usefixtures("either_store")
+def test_other_mail_that_is_due_keeps_no_notification_back(monkeypatch):
+    monkeypatch.setattr("plainloop.runs.notifying.BATCH", 1)
+    told = []
+    agent = Bank().agent(approve_writes=True, notify=told.append)
+    agent.submit("Hi", at=datetime.now(UTC))  # no worker takes it
+    agent.run(orders(A))
+    assert [event.name for event in told] == ["refund"]
+
+
+def test_an_old_notification_that_always_fails_keeps_no_new_one_back(monkeypatch):
+    monkeypatch.setattr("plainloop.runs.notifying.PAUSES", (0,))
+    told = []
+    agent = Bank().agent(approve_writes=True, notify=lambda event: told.append(event.user.upper()))
+    agent.run(orders(A))
+    time.sleep(0.2)  # until it is due again
+    agent.run(orders(A), user="ann")
+    assert told == ["ANN"]

@@ -318,13 +318,15 @@ class SQLJournal(abc.ABC):
         await self._execute(sql, mail.key, mail.run_id, mail.waiter, mail.due, time.time())
         return (await self._mail("key = $1", mail.key))[0]
 
-    async def due(self, agent: str, origin: str, limit: int) -> list[Mail]:
+    async def due(self, agent: str, origin: str, limit: int, kind: str = "") -> list[Mail]:
         sql = f"""
             SELECT {MAIL} FROM {{p}}mail AS mail
             {self.ordered_join} {{p}}runs AS run ON run.id = mail.run_id
-            WHERE mail.due <= $1 AND agent = $2 AND origin IN ('', $3) ORDER BY mail.due LIMIT $4
+            WHERE mail.due <= $1 AND agent = $2 AND origin IN ('', $3) AND $5 IN ('', mail.kind)
+            ORDER BY mail.due LIMIT $4
         """
-        return [Mail(*row) for row in await self._query(sql, time.time(), agent, origin, limit)]
+        rows = await self._query(sql, time.time(), agent, origin, limit, kind)
+        return [Mail(*row) for row in rows]
 
     async def postpone(self, mail: Mail, due: float | None) -> bool:
         sql = "UPDATE {p}mail SET due = $3 WHERE number = $1 AND due = $2"

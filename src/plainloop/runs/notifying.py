@@ -27,11 +27,11 @@ LEASE_SECONDS = 3  # it is renewed during a call, so that a crash costs no more 
 MAX_RETRY_SECONDS = 3600
 
 
-async def send_notifications(agent: Definition) -> None:
-    """Send those that are due, of any run of the agent. Never raise for a failure to send."""
-    due = await agent.journal.due(agent.name, agent.origin, BATCH)
-    for mail in due:
-        if mail.kind == "notification" and not await send_notification(agent, mail):
+async def send_notifications(agent: Definition, run_id: str = "") -> None:
+    """Send the agent's that are due, this run's first. Never raise for a failure to send."""
+    due = await agent.journal.due(agent.name, agent.origin, BATCH, kind="notification")
+    for mail in sorted(due, key=lambda mail: mail.run_id != run_id):
+        if not await send_notification(agent, mail):
             return  # the others would fare no better just now
 
 

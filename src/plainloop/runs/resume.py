@@ -117,7 +117,7 @@ async def continue_run(agent: Definition, run_id: str, host: Host, occasion: Occ
             await _release_held_calls(agent, state, host, occasion)
     await _clear_stale_mail(journal, state)
     if agent.notify:
-        await send_notifications(agent)
+        await send_notifications(agent, run_id)
     forwarded = state.ended and state.ended.forwarded_to
     return await load_outcome(journal, state.id) if forwarded else state
 

@@ -168,7 +168,7 @@ async def cancel_run(agent: Definition, run_id: str) -> State:
                 if _has_something_to_cancel(state):
                     await end_from_outside(Run(state, idle_config(agent)), CANCELLED)
             if agent.notify:
-                await send_notifications(agent)
+                await send_notifications(agent, run_id)
             return state
     raise RunBusy(f"The process that has run {run_id} does not respond: stop that process.")
 

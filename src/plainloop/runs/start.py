@@ -86,7 +86,7 @@ async def start_run(agent: Definition, content: Content, host: Host, options: Ru
         with contextlib.suppress(_KeyTaken):
             state = await _do(_NewRun(started, await _guarded(config, goal), config))
             if agent.notify:
-                await send_notifications(agent)
+                await send_notifications(agent, state.id)
             return state
     return await _join(agent, earlier, host, deps)
 
