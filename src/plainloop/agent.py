@@ -402,7 +402,7 @@ class Agent(Definition, Generic[Deps, Output]):
     def _restored(self, events: list[Event]) -> list[Event]:
         """Give the events of this agent's extensions their own types back."""
         kinds = [kind for extension in self.extensions for kind in extension.events]
-        return [restore(event, kinds) for event in events] if kinds else events
+        return [restore(event, kinds, strict=False) for event in events] if kinds else events
 
 
 def _as_model(given: str | ChatModel | None) -> ChatModel | None:

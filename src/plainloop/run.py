@@ -209,7 +209,8 @@ class Run:
         self._sync_until = 0  # the events before this one must outlast a power cut
         self._unannounced: list[Event] = []
         self._saving = asyncio.Lock()
-        self._folds: dict[int, tuple[int, Any]] = {}  # by extension: the next seq, and the fold
+        # By the extension's id: the next seq, the fold, and itself, so that its id is not reused.
+        self._folds: dict[int, tuple[int, Any, object]] = {}
         # So that a change of clock costs no budget, and a team's events have one order.
         self._epoch: float = self.top._epoch if self.above else time.time() - time.monotonic()
 
@@ -302,10 +303,10 @@ class Run:
 
     def folded(self, extension: Extension[Folded]) -> Folded:
         """Return an extension's fold of the run's events so far."""
-        seq, folded = self._folds.get(id(extension)) or (0, extension.initial())
+        seq, folded, _ = self._folds.get(id(extension)) or (0, extension.initial(), None)
         for event in self.state.events[seq:]:
             folded = extension.fold(folded, restore(event, extension.events))
-        self._folds[id(extension)] = self.state.seq, folded
+        self._folds[id(extension)] = self.state.seq, folded, extension
         return folded
 
     async def observe(self, kind: type[AnEvent], look: Callable[[], Awaitable[AnEvent]]) -> AnEvent:
@@ -431,12 +432,20 @@ def as_opaque(event: Event) -> events.Opaque:
     return events.Opaque(name, data, str(bare), run_id=event.run_id, seq=event.seq, at=event.at)
 
 
-def restore(event: Event, kinds: Sequence[type[Event]]) -> Event:
-    """Unwrap an opaque event, if it is of one of these kinds."""
+def restore(event: Event, kinds: Sequence[type[Event]], *, strict: bool = True) -> Event:
+    """Unwrap an opaque event of one of these kinds. Unless `strict`, a misfit stays opaque."""
     if not isinstance(event, events.Opaque):
         return event
     for kind in kinds:
         if kind.__struct_config__.tag == event.name:
             place = {"run_id": event.run_id, "seq": event.seq, "at": event.at}
-            return msgspec.convert(event.data | place, kind)
+            try:
+                return msgspec.json.decode(msgspec.json.encode(event.data | place), type=kind)
+            except msgspec.ValidationError as error:
+                if not strict:
+                    break
+                raise SetupError(
+                    f"A stored {event.name} does not fit its class ({error}): record only values "
+                    "of the types that it declares, and give a new field a default."
+                ) from None
     return event

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from starlette.testclient import TestClient
 
-from plainloop import Agent, Extension, ManagedTool, SetupError
+from plainloop import Agent, Event, Extension, ManagedTool, SetupError
 from plainloop.evals import replay
 from plainloop.events import CallStarted, Opaque, Pinned
 from plainloop.testing import ScriptedModel, call
@@ -122,3 +122,35 @@ def test_a_writes_intent_is_synced_when_a_task_beside_the_loop_stores_it():
     agent.journal.append = slow_append
     assert agent.run("Pay").answer == "Done."
     assert synced == [True]
+
+
+class Counted(Event, frozen=True):
+    stock: dict[int, int]
+
+
+class Counting(Extension):
+    events = (Counted,)
+
+    def __init__(self, stock):
+        self.stock = stock
+
+    def fold(self, folded, event):
+        return event.stock if isinstance(event, Counted) else folded
+
+    async def before(self, run):
+        run.record(Counted(self.stock))
+        assert run.folded(self) == self.stock
+
+
+def test_an_event_may_have_numbers_for_keys():
+    agent = Agent(ScriptedModel(["Done."]), extensions=[Counting({7: 2})])
+    events = agent.events(agent.run("Go").id)
+    assert [each.stock for each in events if isinstance(each, Counted)] == [{7: 2}]
+
+
+def test_an_event_that_does_not_fit_its_class_stops_the_run_and_can_be_read():
+    agent = Agent(ScriptedModel(["Done."]), extensions=[Counting({7: "two"})])
+    result = agent.run("Go")
+    assert "A stored Counted does not fit its class" in result.summary
+    [stored] = [each for each in agent.events(result.id) if isinstance(each, Opaque)]
+    assert stored.data == {"stock": {"7": "two"}}
