@@ -140,6 +140,10 @@ class Conversation:
         """Return the earliest turn of the thread that the messages still draw on."""
         return min((entry.turn for entry in self.entries), default=self.turn)
 
+    @property
+    def ends_with_goal(self) -> bool:
+        return bool(self.messages) and self.messages[-1].source == "goal"
+
     def is_pinned(self, entry: Entry) -> bool:
         return entry.pinned and entry.turn == self.turn
 

@@ -69,7 +69,7 @@ class Extension(Generic[Folded]):
         """Raise SetupError to refuse a run before anything of it is recorded."""
 
     async def before(self, run: "Run") -> None:
-        """Act each time that the loop is entered: at the start, and on each resume."""
+        """Get ready: at the start, on each resume, and when its agent is handed the run."""
 
     async def take_turn(self, run: "Run") -> bool:
         """Act before the model's turn. Record `Chosen` and return True to take that turn."""

@@ -276,6 +276,8 @@ class State:
                 self._received(event)
             case events.Noted():
                 self._noted(event)
+            case events.Reminded() if not self.conversation.ends_with_goal:
+                self._tell(event.message())
             case events.Compacted() | events.SetAside():
                 self.conversation.apply(event)
                 self.aside_replies = {}

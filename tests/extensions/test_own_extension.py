@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from starlette.testclient import TestClient
 
-from plainloop import Agent, Event, Extension, ManagedTool, SetupError
+from plainloop import Agent, Event, Extension, Handoff, ManagedTool, SetupError
 from plainloop.evals import replay
-from plainloop.events import CallStarted, Opaque, Pinned
+from plainloop.events import CallStarted, Opaque, Pinned, Reminded
 from plainloop.testing import ScriptedModel, call
 from plainloop.web import App
 
@@ -154,3 +154,24 @@ def test_an_event_that_does_not_fit_its_class_stops_the_run_and_can_be_read():
     assert "A stored Counted does not fit its class" in result.summary
     [stored] = [each for each in agent.events(result.id) if isinstance(each, Opaque)]
     assert stored.data == {"stock": {"7": "two"}}
+
+
+def test_an_extension_gets_ready_when_its_agent_is_handed_the_run():
+    exec(APP, app := {})
+    billing = app["agent_with"](7.25, call("send_refund", amount=700), "Done.")
+    handoff = Handoff(billing.replace(name="billing"))
+    result = Agent(ScriptedModel([call("transfer_to_billing")]), tools=[handoff]).run("Refund me")
+    assert [action.arguments for action in result.actions] == [{"amount": 700}]
+    assert billing.model.requests[0].messages[-1].text == "1 euro is 7.25 yuan."
+
+
+def test_a_reminder_on_a_resume_parts_no_call_from_its_result():
+    class Reminding(Extension):
+        async def before(self, run):
+            run.record(Reminded(source="mine", text="Be brief."))
+
+    model = ScriptedModel([call("missing"), "Done."])
+    agent = Agent(model, extensions=[Reminding()])
+    agent.resume(agent.run("Go", max_steps=1).id, max_steps=2)
+    roles = [message.role for message in model.requests[-1].messages]
+    assert roles == ["user", "user", "assistant", "tool", "user"]

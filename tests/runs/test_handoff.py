@@ -3,7 +3,7 @@
 import pytest
 from brain import Bank, Obedient, orders
 
-from plainloop import Agent, Call, Handoff, SetupError, TextDelta, ToolError
+from plainloop import Agent, Call, Handoff, Memory, SetupError, TextDelta, ToolError
 from plainloop.testing import call
 
 A, TRANSFER = call("refund", order="A"), call("transfer_to_billing")
@@ -78,3 +78,11 @@ def test_the_answer_has_the_new_agents_type_though_the_first_one_varies(is_liste
     tools = [handoff] if is_listed else lambda context: [handoff]
     triage = Agent(Obedient(), name="triage", instructions=lambda context: "Hi.", tools=tools)
     assert triage.run(orders(TRANSFER)).answer == [1]
+
+
+def test_the_new_agent_recalls_from_its_memory_at_once():
+    memory, model = Memory(), Obedient()
+    memory.remember("The user's transfer_to_billing code is 77.", user="ann")
+    handoff = Handoff(Agent(name="billing", memory=memory))
+    Agent(model, tools=[handoff]).run(orders(TRANSFER), user="ann")
+    assert model.prompt.count("code is 77") == 1

@@ -44,7 +44,7 @@ class Handoff(AgentTool):
             raise Stop(
                 f"{self.agent.name} cannot start: {describe(error)}", "model_error"
             ) from error
-        _switch(run, call, config, self.agent.name)
+        await _switch(run, call, config, self.agent.name)
 
 
 class _HandBack(Builtin):
@@ -56,7 +56,7 @@ class _HandBack(Builtin):
 
     async def perform(self, run: Run, call: CallState, arguments: dict[str, Any]) -> None:
         config = self.config._replace(toolset=_with_builtins_of(run.toolset, self.config.toolset))
-        _switch(run, call, config, self._agent_name)
+        await _switch(run, call, config, self._agent_name)
 
 
 def _way_back(toolset: Toolset, name: str) -> _HandBack | None:
@@ -122,15 +122,18 @@ def _with_builtins_of(old: Toolset, new: Toolset) -> Toolset:
     return new.plus(*clients, *builtins)
 
 
-def _switch(run: Run, call: CallState, config: RunConfig, name: str) -> None:
+async def _switch(run: Run, call: CallState, config: RunConfig, name: str) -> None:
     handoffs = run.state.conversation.handoffs or (run.state.started.agent,)
     handoffs = handoffs[: handoffs.index(name) + 1] if name in handoffs else (*handoffs, name)
     call_id, tool_name = call.call.id, call.call.name
     run.record(CallStarted(call_id, tool_name, "managed"))
     run.record(CallFinished(call_id, tool_name, f"The {name} agent takes over: you.", "runtime"))
     run.record(HandedOff(handoffs))
+    joining = [each for each in config.extensions if each not in run.config.extensions]
     run.configure(config)
     record_setup(run)
+    for extension in joining:
+        await extension.before(run)
 
 
 def _unused() -> None:

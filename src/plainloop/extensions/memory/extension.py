@@ -77,7 +77,8 @@ class Remembering(Extension[Learning]):
         conversation = run.state.conversation
         if _is_anonymous_client(run) or not run.state.goal:
             return
-        is_new = not run.folded(self).recalled and conversation.messages[-1].source == "goal"
+        has_just_begun = conversation.ends_with_goal or bool(conversation.handoffs)
+        is_new = has_just_begun and not run.folded(self).recalled
         told = recall.facts_told(conversation)
         if not (is_new or told):
             return
