@@ -19,20 +19,22 @@ from plainloop.run import Run
 from plainloop.state import CallState
 
 TIME_IS_UP = ""  # the body that a wait gives itself, so that a late delivery finds its key used
+WITHHELD = "[A message from the user was withheld by a guard.]"
 
 
 class Sent(Value, frozen=True):
     """The body of a message."""
 
     goal: Goal
-    guarded: bool = False  # it has passed the agent's guards already
+    guarded: bool = False  # it has passed the guards of the run's first agent already
 
 
 async def take_mail(run: Run) -> None:
     """Apply new messages, and the deliveries and timeouts for this run's own waits."""
     mail = await take_messages(run.top)
     for parent, child in itertools.pairwise([*reversed(run.above), run]):
-        _pass_down(parent, child)
+        async with run.team.reading_mail:
+            await _pass_down(parent, child)
     deliveries = {each.key: each for each in mail}
     for call in list(run.state.open_calls.values()):
         if (item := call.waiting) and is_ripe(item, deliveries.get(item.key)):
@@ -53,10 +55,9 @@ async def take_messages(run: Run, sent_to: str | None = None) -> list[Mail]:
 
 async def _receive(run: Run, mail: Mail) -> None:
     sent = msgspec.json.decode(mail.body or "", type=Sent)
-    goal = sent.goal
+    guards = run.config.later_guards if sent.guarded else run.config.guards
     try:
-        if not sent.guarded:
-            goal = await apply_guards(run.config.guards, goal, run.context)
+        goal = await apply_guards(guards, sent.goal, run.context)
     except Stop:
         run.taken.append(mail.number)  # or it would stop the run again on each resume
         raise
@@ -64,7 +65,7 @@ async def _receive(run: Run, mail: Mail) -> None:
     run.taken.append(mail.number)
 
 
-def _pass_down(parent: Run, child: Run) -> None:
+async def _pass_down(parent: Run, child: Run) -> None:
     """Copy the messages and the news that have reached a run since it started its sub-agent."""
     since: list[Event] | None = None
     for event in parent.state.events:
@@ -76,7 +77,20 @@ def _pass_down(parent: Run, child: Run) -> None:
             since.append(CaughtUp(event.text, untrusted=event.untrusted))
     heard = sum(isinstance(event, Received | CaughtUp) for event in child.state.events)
     for event in (since or [])[heard:]:
-        child.record(event)
+        if isinstance(event, Received):
+            await _receive_from_above(parent, child, event)
+        else:
+            child.record(event)
+
+
+async def _receive_from_above(parent: Run, child: Run, message: Received) -> None:
+    guards = [each for each in child.config.guards if each not in parent.config.guards]
+    try:
+        goal = await apply_guards(guards, Goal(message.text, message.media), child.context)
+    except Stop:
+        child.record(Received(WITHHELD))  # or it would stop the run again on each resume
+        raise
+    child.record(Received(goal.text, goal.media))
 
 
 def is_ripe(item: Asked, mail: Mail | None) -> bool:

@@ -175,6 +175,7 @@ class RunConfig(NamedTuple):
     model: ChatModel | None = None
     extensions: tuple[Extension[Any], ...] = ()
     guards: tuple[Guard, ...] = ()
+    first_guards: tuple[Guard, ...] = ()  # those of the agent that the user's messages come to
     watchers: tuple[OnEvent, ...] = ()
     notifies: bool = False  # whether open items and escalations go to the outbox
     approve_writes: bool = False
@@ -183,6 +184,11 @@ class RunConfig(NamedTuple):
     parent: "Run | None" = None
     prefix: str = ""  # of the ids of its items, as the top run's callers know them
     former_tools: Mapping[str, Tool] = {}  # of the agents that may have had its conversation
+
+    @property
+    def later_guards(self) -> list[Guard]:
+        """List the guards of the agents that were handed the conversation or a task."""
+        return [each for each in self.guards if each not in self.first_guards]
 
 
 class Team:

@@ -6,7 +6,7 @@ import pytest
 from brain import Bank, in_background, orders, until
 from stores import *  # noqa: F403
 
-from plainloop import Agent, Goal, SetupError, UnknownRun, tool
+from plainloop import Agent, Goal, Handoff, SetupError, Stop, UnknownRun, tool, toolbox
 from plainloop.testing import ScriptedModel, call
 
 A, B = call("refund", order="A"), call("refund", order="B")
@@ -60,6 +60,40 @@ def test_a_message_passes_the_guard_once(sender_has_guard):
     (agent if sender_has_guard else Agent()).send(result.id, "Card 4111")
     agent.resume(result.id, deny=result.pending)
     assert bank.model.prompt.endswith("Card [4111]")
+
+
+def hide_cards(goal, context):
+    if "stolen" in goal.text:
+        raise Stop
+    return goal.replace(text=goal.text.replace("4111", "[4111]"))
+
+
+@pytest.mark.parametrize("is_handed_over", [True, False])
+def test_a_message_passes_the_guard_of_each_agent_that_it_reaches(is_handed_over):
+    bank = Bank()
+    clerk = bank.agent(name="clerk", approve_writes=True, guard={Goal: hide_cards})
+    tools = [Handoff(clerk) if is_handed_over else clerk]
+    agent = Agent(Bank().model, tools=tools, guard={Goal: lambda goal, _: goal})
+    calls = [call("transfer_to_clerk"), A] if is_handed_over else [call("clerk", task=orders(A))]
+    result = agent.run(orders(*calls))
+    for message in ("A stolen card", "Card 4111"):
+        agent.send(result.id, message)
+    assert agent.resume(result.id, deny=result.pending).reason == "guard"
+    assert agent.resume(result.id, deny=result.pending).outcome == "done"
+    assert (bank.model.prompt.endswith("Card [4111]"), "stolen" in bank.model.prompt) == (
+        True,
+        False,
+    )
+
+
+def test_an_answer_passes_the_guard_of_the_agent_that_was_handed_the_thread():
+    model = Bank().model
+    clerk = Agent(name="clerk", tools=[toolbox.ask_user], guard={Goal: hide_cards})
+    agent = Agent(model, tools=[Handoff(clerk)])
+    asked = agent.run(orders(call("transfer_to_clerk"), call("ask_user", question="?")), thread="t")
+    assert agent.run("A stolen card", thread="t").reason == "guard"
+    assert agent.run("Card 4111", thread="t").id == asked.id
+    assert (model.prompt.endswith("Card [4111]"), "stolen" in model.prompt) == (True, False)
 
 
 def test_a_bad_message_is_refused():

@@ -7,8 +7,9 @@ import pytest
 from brain import Bank, Obedient, orders
 from stores import *  # noqa: F403
 
-from plainloop import Agent, CodeMode, Flow, Node, SetupError, StoreError, Wait, tool
+from plainloop import Agent, CodeMode, Flow, Node, SetupError, Stop, StoreError, Wait, tool
 from plainloop.evals import replay
+from plainloop.events import CallFinished
 from plainloop.testing import ScriptedModel, call
 from plainloop.writes import ALREADY_DONE, ALREADY_STARTED
 
@@ -179,3 +180,16 @@ def test_an_approved_doubt_of_a_finished_sub_agent_runs_after_a_crash(commits, m
         agent.resume(done.id, approve=done.pending)
     assert agent.resume(done.id, approve=done.pending).outcome == "done"
     assert bank.paid == ["A", "A"]
+
+
+def test_a_delivery_that_a_guard_stops_in_a_sub_agent_stops_the_run_once():
+    def no_secrets(result, context):
+        if "secret" in result.text:
+            raise Stop
+
+    clerk = Agent(name="clerk", tools=[pause])
+    agent = Agent(model := Obedient(), tools=[clerk], guard={CallFinished: no_secrets})
+    waiting = agent.run(orders(call("clerk", task=orders(call("pause")))))
+    assert agent.deliver("go", "a secret").reason == "guard"
+    assert agent.resume(waiting.id).outcome == "done"
+    assert "withheld by a guard" in model.requests[-2].messages[-1].text

@@ -156,12 +156,14 @@ async def config_for(agent: Definition, context: Context, budget: Budget, host: 
         context = await with_deps(agent, context)
     toolset = await agent.toolset(context)
     await check_models(agent, toolset, budget, host.effects)
+    guards = () if agent.guard is None else as_guards(agent.guard)
     config = idle_config(agent, host)._replace(
         context=context,
         toolset=toolset,
         model=agent.model,
         extensions=(*agent.extensions, *toolset.extensions),
-        guards=() if agent.guard is None else as_guards(agent.guard),
+        guards=guards,
+        first_guards=guards,
         approve_writes=agent.approve_writes,
     )
     return host.effects.adapt(config)
@@ -223,6 +225,7 @@ def idle_copy(config: RunConfig) -> RunConfig:
         context=config.context,
         toolset=_NO_TOOLS,
         guards=config.guards,
+        first_guards=config.first_guards,
         watchers=config.watchers,
         notifies=config.notifies,
     )

@@ -15,7 +15,7 @@ from plainloop.messages import Json
 from plainloop.protocols import Journal, Mail, Pending
 from plainloop.run import Run
 from plainloop.runs.config import AgentTool, idle_copy, joined_config, under
-from plainloop.runs.drive import resumption, run_to_end
+from plainloop.runs.drive import end_run, resumption, run_to_end, stopped_by
 from plainloop.runs.handoff import after_handoffs_in
 from plainloop.runs.load import claimed
 from plainloop.runs.withdrawing import withdraw_calls
@@ -221,7 +221,11 @@ async def _record_in_sub_agent(run: Run, decisions: list[Decision]) -> None:
         if is_over and not state.closed:  # it gave up, and its parent has gone on without it
             run.record(await withdraw_calls(run, lambda *_: False, GAVE_UP))
             reopen(run)
-        await _record_in(run, decisions)
+        try:
+            await _record_in(run, decisions)
+        except Stop as stop:  # unless this is stored, the guard stops it again on each resume
+            await end_run(run, stopped_by(stop))
+            raise
         if not is_over:
             return  # its parent's loop goes on with it
         await run_to_end(run)  # only to carry out what was decided about its doubts

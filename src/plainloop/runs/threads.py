@@ -119,7 +119,7 @@ async def begin_turn(run: Run, goal: Goal, before: State | None, held: AsyncExit
 
 async def begin_in_conversation(run: Run, started: Started, goal: Goal) -> None:
     """Begin a run with the agent that has the conversation, and with news of its earlier runs."""
-    conversation, own_guards = run.state.conversation, run.config.guards
+    conversation = run.state.conversation
     await withdraw_from_user(run.config, started.awaited)
     awaited = await load_awaited(run.config.journal, started.awaited)
     config = await after_handoffs(run.config, started.agent, started.handoffs)
@@ -130,8 +130,7 @@ async def begin_in_conversation(run: Run, started: Started, goal: Goal) -> None:
     shown |= {message.text for message in messages if message.role == "user"}
     news = news_of(awaited, started.awaited, shown, started.window)
     try:
-        others = [guard for guard in config.guards if guard not in own_guards]
-        begin(run, started, await apply_guards(others, goal, run.context), news)
+        begin(run, started, await apply_guards(config.later_guards, goal, run.context), news)
     except Stop as stop:
         begin(run, started, None, news)
         await end_run(run, stopped_by(stop))
@@ -213,14 +212,21 @@ async def _answer_question(run: Run, goal: Goal, before: State, held: AsyncExitS
         asking = await held.enter_async_context(claimed(journal, asking.id))
     if not (question := _first_question(asking)):
         return None
-    if not state.events:  # so that the message has an id and a place, like any other
-        run.record(Queued(state.started, goal, held=True))
-        await run.commit()
 
     context = msgspec.structs.replace(
         run.context, run_id=asking.id, metadata=asking.started.metadata
     )
     other = Run(asking, await resumed_config(run.config._replace(context=context), asking))
+    try:
+        goal = await apply_guards(other.config.later_guards, goal, context)
+    except Stop as stop:  # the question stays open
+        run.record(Queued(state.started, None, held=True))
+        await end_run(run, stopped_by(stop))
+        return run
+    if not state.events:  # so that the message has an id and a place, like any other
+        run.record(Queued(state.started, goal, held=True))
+        await run.commit()
+
     seq = asking.seq
     reopen(other)
     await take_last_messages(other, sent_to=state.id)
