@@ -402,6 +402,7 @@ class CaughtUp(Event, frozen=True):
     text: str
     awaited: dict[str, float] = {}  # as in Started
     untrusted: bool = False
+    waiting: str = ""  # what waits in those runs, to be repeated after each compaction
 
 
 class HandedOff(Event, frozen=True):

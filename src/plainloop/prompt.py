@@ -92,6 +92,11 @@ class Conversation:
                     self.add(message)
             case events.SetAside():
                 self._set_aside(event)
+            case events.CaughtUp():
+                self.awaited = event.awaited
+                self.untrusted |= event.untrusted
+                if event.waiting:
+                    self._pin(Message("user", event.waiting, "waiting"))
             case events.HandedOff():
                 self.handoffs = event.handoffs
             case events.Ended() if self.on_trial:

@@ -175,7 +175,7 @@ class RunConfig(NamedTuple):
     model: ChatModel | None = None
     extensions: tuple[Extension[Any], ...] = ()
     guards: tuple[Guard, ...] = ()
-    first_guards: tuple[Guard, ...] = ()  # those of the agent that the user's messages come to
+    first_guards: int = 0  # how many, at the end, are of the agent that the user writes to
     watchers: tuple[OnEvent, ...] = ()
     notifies: bool = False  # whether open items and escalations go to the outbox
     approve_writes: bool = False
@@ -186,9 +186,9 @@ class RunConfig(NamedTuple):
     former_tools: Mapping[str, Tool] = {}  # of the agents that may have had its conversation
 
     @property
-    def later_guards(self) -> list[Guard]:
+    def later_guards(self) -> tuple[Guard, ...]:
         """List the guards of the agents that were handed the conversation or a task."""
-        return [each for each in self.guards if each not in self.first_guards]
+        return self.guards[: len(self.guards) - self.first_guards]
 
 
 class Team:

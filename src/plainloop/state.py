@@ -284,8 +284,7 @@ class State:
                 self.setbacks.failure = None
                 self.setbacks.prompt_refused = False
             case events.CaughtUp():
-                self.conversation.awaited = event.awaited
-                self.conversation.untrusted |= event.untrusted
+                self.conversation.apply(event)
                 self._tell(Message("user", event.text, "runtime"))
             case events.Chosen():
                 self._chosen(event)

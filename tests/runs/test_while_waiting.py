@@ -193,3 +193,18 @@ def test_a_delivery_that_a_guard_stops_in_a_sub_agent_stops_the_run_once():
     assert agent.deliver("go", "a secret").reason == "guard"
     assert agent.resume(waiting.id).outcome == "done"
     assert "withheld by a guard" in model.requests[-2].messages[-1].text
+
+
+def test_the_model_knows_what_waits_after_a_compaction():
+    def reply(request):
+        return "Noted." if request.tools else "A summary."
+
+    model = ScriptedModel([REFUND, *[reply] * 30], context_window=3000)
+    agent = Agent(model, tools=[Bank().refund], approve_writes=True)
+    [item] = agent.run("Refund A.", thread="t").pending
+    for _ in range(6):
+        agent.run("word " * 800, thread="t")
+        prompt = "\n".join(message.text for message in model.requests[-1].messages)
+        has_call = any(message.calls for message in model.requests[-1].messages)
+        assert has_call or f'as {item.id}: refund(order="A")' in prompt
+    assert "A summary." in prompt

@@ -73,6 +73,16 @@ def news_of(
     return CaughtUp(text, still_awaited, untrusted)
 
 
+def list_waits(states: list[State], window: int | None) -> str:
+    """List what waits in these runs, for a model whose prompt no longer holds the calls."""
+    lines = [
+        f"Still waiting when this turn began, as {path}: {_spell(state, path)}"
+        for state in states
+        for path, _ in _items(state)
+    ]
+    return "\n".join(_fitted(lines[-MAX_LINES:], window and window // 3)) if lines else ""
+
+
 def _fitted(lines: list[str], window: int | None) -> list[str]:
     """Cut the longest lines until all fit in a third of the window, so that the run can go on."""
     sizes = [measure(line).tokens for line in lines]

@@ -163,7 +163,7 @@ async def config_for(agent: Definition, context: Context, budget: Budget, host: 
         model=agent.model,
         extensions=(*agent.extensions, *toolset.extensions),
         guards=guards,
-        first_guards=guards,
+        first_guards=len(guards),
         approve_writes=agent.approve_writes,
     )
     return host.effects.adapt(config)

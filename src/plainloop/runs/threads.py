@@ -13,13 +13,24 @@ from contextlib import AsyncExitStack
 import msgspec
 
 from plainloop.errors import RunBusy, SetupError, Stop
-from plainloop.events import Decided, Detached, Ended, Goal, Queued, Received, Resumed, Started
+from plainloop.events import (
+    CaughtUp,
+    Decided,
+    Detached,
+    Ended,
+    Goal,
+    Queued,
+    Received,
+    Resumed,
+    Started,
+)
 from plainloop.guards import apply_guards
 from plainloop.protocols import Journal, RunRecord
 from plainloop.run import Run, RunConfig
 from plainloop.runs.catching_up import (
     catch_up,
     is_for_staff,
+    list_waits,
     load_awaited,
     news_of,
     with_withdraw,
@@ -129,6 +140,8 @@ async def begin_in_conversation(run: Run, started: Started, goal: Goal) -> None:
     shown = {call.id for message in messages for call in message.calls}
     shown |= {message.text for message in messages if message.role == "user"}
     news = news_of(awaited, started.awaited, shown, started.window)
+    if waiting := list_waits(awaited, started.window):
+        news = (news or CaughtUp("", started.awaited)).replace(waiting=waiting)
     try:
         begin(run, started, await apply_guards(config.later_guards, goal, run.context), news)
     except Stop as stop:
