@@ -16,8 +16,8 @@ from plainloop._util.text import one_line
 from plainloop.budget import Reservations
 from plainloop.errors import SetupError, Stop
 from plainloop.events import Event, Requested
-from plainloop.guards import Guard
-from plainloop.messages import Call, ModelInfo, Reply, Request, ToolSpec
+from plainloop.guards import Guard, guard_calls
+from plainloop.messages import Call, ModelInfo, Reply, Request, ToolSpec, with_distinct_ids
 from plainloop.protocols import (
     Changes,
     ChatModel,
@@ -40,7 +40,7 @@ Folded = TypeVar("Folded")
 AnEvent = TypeVar("AnEvent", bound=Event)
 OnEvent = Callable[[Event], Awaitable[object] | object]
 
-_STORED = set(get_args(events.StoredEvent))
+_APPLIED_AS_GIVEN = set(get_args(events.StoredEvent)) - {events.Chosen}
 _LISTED = {events.Started, events.Queued, events.Resumed, events.Ended}  # they change a RunRecord
 
 
@@ -72,7 +72,7 @@ class Extension(Generic[Folded]):
         """Get ready: at the start, on each resume, and when its agent is handed the run."""
 
     async def take_turn(self, run: "Run") -> bool:
-        """Act before the model's turn. Record `Chosen` and return True to take that turn."""
+        """Act before the model's turn. To take that turn, use `run.choose` and return True."""
         return False
 
     async def reserve(self, run: "Run", request: Requested) -> Requested:
@@ -245,7 +245,13 @@ class Run:
         """Apply an event to the state. It reaches the journal with the next commit."""
         state = self.state
         event = event.replace(run_id=state.id, seq=state.seq, at=self._epoch + time.monotonic())
-        state.apply(event if type(event) in _STORED else as_opaque(event))
+        if type(event) in _APPLIED_AS_GIVEN:
+            state.apply(event)
+        elif type(event) is events.Chosen:
+            event = event.replace(calls=self._with_ids(event.calls))
+            state.apply(event)
+        else:
+            state.apply(as_opaque(event))
         self._unannounced.append(event)
 
     async def commit(self, *, durable: bool = False) -> None:
@@ -271,6 +277,12 @@ class Run:
             if self.config.stream or self.config.watchers:
                 for event in announced:
                     await self._announce(event)
+
+    async def choose(self, *calls: Call) -> None:
+        """Make calls in the model's place. They pass the guards and the gate."""
+        numbered = self._with_ids(calls)
+        passed, refusals = await guard_calls(self.config.guards, numbered, self.context)
+        self.record(events.Chosen(calls=passed, refusals=refusals))
 
     def tool_of(self, call: CallState) -> Tool | None:
         """Find a call's tool. A doubt may be run again after its agent has handed the run over."""
@@ -350,6 +362,13 @@ class Run:
             if isinstance(outcome, Exception):
                 log.warning("A task of run %s failed with %s", self.state.id, describe(outcome))
         self.tasks = {}
+
+    def _with_ids(self, calls: tuple[Call, ...]) -> tuple[Call, ...]:
+        """Number an extension's calls as a model's are, unless each has an id new to the run."""
+        new_ids = {call.id for call in calls if call.id and call.id not in self.state.calls}
+        if len(new_ids) == len(calls):
+            return calls
+        return with_distinct_ids(list(calls), self.state.conversation.results)
 
     def _changes(self, unsaved: list[Event]) -> Changes | None:
         """Derive what these events change in the store's indexes and in the mailbox."""

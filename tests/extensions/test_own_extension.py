@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from starlette.testclient import TestClient
 
-from plainloop import Agent, Event, Extension, Handoff, ManagedTool, SetupError
+from plainloop import Agent, Call, Event, Extension, Handoff, ManagedTool, SetupError, ToolError
 from plainloop.evals import replay
-from plainloop.events import CallStarted, Opaque, Pinned, Reminded
+from plainloop.events import CallStarted, Chosen, Opaque, Pinned, Reminded
 from plainloop.testing import ScriptedModel, call
 from plainloop.web import App
 
@@ -175,3 +175,29 @@ def test_a_reminder_on_a_resume_parts_no_call_from_its_result():
     agent.resume(agent.run("Go", max_steps=1).id, max_steps=2)
     roles = [message.role for message in model.requests[-1].messages]
     assert roles == ["user", "user", "assistant", "tool", "user"]
+
+
+@pytest.mark.parametrize("is_guarded", [False, True])
+def test_calls_that_an_extension_chooses_need_no_ids(is_guarded):
+    paid = []
+
+    def pay(order: str) -> None:
+        paid.append(order)
+
+    def not_b(made, context):
+        if made.arguments["order"] == "B":
+            raise ToolError("No.")
+
+    class Paying(Extension):
+        async def take_turn(self, run):
+            calls = tuple(call("pay", order=order) for order in "ABC")
+            if run.state.calls:
+                return False
+            if is_guarded:
+                await run.choose(*calls)
+            else:
+                run.record(Chosen(calls=calls))
+            return True
+
+    Agent(ScriptedModel("Done."), tools=[pay], extensions=[Paying()], guard={Call: not_b}).run("Go")
+    assert paid == (["A", "C"] if is_guarded else ["A", "B", "C"])
