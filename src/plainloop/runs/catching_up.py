@@ -8,7 +8,7 @@ import contextlib
 
 from plainloop._util.text import format_call, head, measure, one_line
 from plainloop.errors import RunBusy, UnknownRun
-from plainloop.events import Asked, CallFinished, CaughtUp, Received, Replied
+from plainloop.events import Asked, CallFinished, CaughtUp, Received, Replied, Started
 from plainloop.messages import Call
 from plainloop.prompt import Conversation
 from plainloop.protocols import Journal
@@ -64,7 +64,7 @@ def news_of(
             if path not in shown:
                 news.append(f"Still waiting, as {path}: {_spell(state, path)}")
         lines += news
-        untrusted |= bool(news) and state.conversation.untrusted
+        untrusted |= bool(news) and _is_untrusted(state)
         if state.has_items() or not state.is_final:
             still_awaited[state.id] = max(each.at for each in _team(state))
     if not lines and still_awaited == awaited:
@@ -73,14 +73,26 @@ def news_of(
     return CaughtUp(text, still_awaited, untrusted)
 
 
-def list_waits(states: list[State], window: int | None) -> str:
-    """List what waits in these runs, for a model whose prompt no longer holds the calls."""
+def with_waits(news: CaughtUp | None, states: list[State], started: Started) -> CaughtUp | None:
+    """Add a list of what waits in these runs, for when a compaction has taken their calls."""
+    waiting = [state for state in states if _items(state)]
+    if not waiting:
+        return news
     lines = [
         f"Still waiting when this turn began, as {path}: {_spell(state, path)}"
-        for state in states
+        for state in waiting
         for path, _ in _items(state)
     ]
-    return "\n".join(_fitted(lines[-MAX_LINES:], window and window // 3)) if lines else ""
+    news = news or CaughtUp("", started.awaited)
+    return news.replace(
+        waiting="\n".join(_fitted(lines[-MAX_LINES:], started.window and started.window // 3)),
+        untrusted=news.untrusted or any(map(_is_untrusted, waiting)),
+    )
+
+
+def _is_untrusted(state: State) -> bool:
+    """Look at the sub-agents too: news quotes their calls before their distrust has come back."""
+    return any(each.conversation.untrusted for each in _team(state))
 
 
 def _fitted(lines: list[str], window: int | None) -> list[str]:

@@ -14,7 +14,6 @@ import msgspec
 
 from plainloop.errors import RunBusy, SetupError, Stop
 from plainloop.events import (
-    CaughtUp,
     Decided,
     Detached,
     Ended,
@@ -30,9 +29,9 @@ from plainloop.run import Run, RunConfig
 from plainloop.runs.catching_up import (
     catch_up,
     is_for_staff,
-    list_waits,
     load_awaited,
     news_of,
+    with_waits,
     with_withdraw,
     withdraw_from_user,
 )
@@ -140,8 +139,7 @@ async def begin_in_conversation(run: Run, started: Started, goal: Goal) -> None:
     shown = {call.id for message in messages for call in message.calls}
     shown |= {message.text for message in messages if message.role == "user"}
     news = news_of(awaited, started.awaited, shown, started.window)
-    if waiting := list_waits(awaited, started.window):
-        news = (news or CaughtUp("", started.awaited)).replace(waiting=waiting)
+    news = with_waits(news, awaited, started)
     try:
         begin(run, started, await apply_guards(config.later_guards, goal, run.context), news)
     except Stop as stop:
