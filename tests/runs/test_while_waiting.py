@@ -221,3 +221,9 @@ def test_news_of_a_child_that_has_read_untrusted_text_is_untrusted(kind):
     }
     agent.run(orders(work[kind]), thread="t")
     assert (agent.run(orders(REFUND), thread="t").outcome, bank.paid) == ("pending", [])
+
+
+def test_a_script_that_ran_out_of_time_replays_as_the_same():
+    agent = Agent(Obedient(), tools=[CodeMode([pause], max_seconds=0.05)])
+    result = agent.run(orders(call("run_code", code="while True: pass")))
+    assert [each.difference for each in replay(agent, result.id)] == [""]
