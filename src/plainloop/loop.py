@@ -419,7 +419,9 @@ def _normalize_calls(run: Run, reply: Reply) -> tuple[Call, ...]:
         # Even if it parses: some servers close the braces of a call that they cut off.
         calls[-1] = Call(calls[-1].name, id=calls[-1].id, unparsed=CUT_OFF)
     calls = list(map(run.toolset.resolve, calls))
-    return with_distinct_ids(calls, run.state.conversation.results)
+    # Later turns of a detached run's thread number their calls too, and `withdraw` goes by id.
+    prefix = f"call_t{run.state.started.turn}" if run.state.detached else "call"
+    return with_distinct_ids(calls, run.state.conversation.results, prefix)
 
 
 async def _guarded(run: Run, reply: Replied) -> Replied:

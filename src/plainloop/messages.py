@@ -208,14 +208,16 @@ LEAKED = "(written into the text, and not made as a call)"
 _PLAIN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,63}")
 
 
-def with_distinct_ids(calls: list[Call], taken: Collection[str]) -> tuple[Call, ...]:
+def with_distinct_ids(
+    calls: list[Call], taken: Collection[str], prefix: str = "call"
+) -> tuple[Call, ...]:
     """Give each call a plain, new id, since providers repeat and omit them."""
     found: dict[str, Call] = {}
     number = len(taken)
     for call in calls:
         while call.id in taken or call.id in found or not _PLAIN_ID.fullmatch(call.id):
             number += 1
-            call = call.replace(id=f"call_{number}")
+            call = call.replace(id=f"{prefix}_{number}")
         found[call.id] = call
     return tuple(found.values())
 

@@ -227,3 +227,14 @@ def test_a_script_that_ran_out_of_time_replays_as_the_same():
     agent = Agent(Obedient(), tools=[CodeMode([pause], max_seconds=0.05)])
     result = agent.run(orders(call("run_code", code="while True: pass")))
     assert [each.difference for each in replay(agent, result.id)] == [""]
+
+
+def test_a_run_that_goes_on_takes_no_id_of_a_later_turn():
+    bank = Bank()
+    agent = bank.agent(pause, approve_writes=True)
+    agent.run(orders(call("pause"), REFUND), thread="t")
+    [later] = agent.run(orders(call("refund", order="B")), thread="t").pending
+    [earlier] = agent.deliver("go").pending
+    agent.run(orders(call("withdraw", call_id=earlier.id)), thread="t")
+    assert f'Still waiting, as {earlier.id}: refund(order="A")' in bank.model.prompt
+    assert [(item.id, item.arguments) for item in agent.pending()] == [(later.id, {"order": "B"})]
