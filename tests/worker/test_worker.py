@@ -270,6 +270,21 @@ def test_sigterm_lets_a_write_finish_and_hands_the_run_over(fleet):
 
 
 @posix
+def test_a_thread_goes_on_when_its_worker_leaves_with_later_turns_queued(fleet):
+    Path("a").touch()
+    turns = [fleet.agent.submit(goal, thread="t") for goal in ("read a", "write b")]
+    leaving = fleet.start()
+    until(lambda: "a" in writes())
+    leaving.terminate()
+    leaving.wait()
+    Path("a").unlink()
+
+    fleet.start()
+    assert [fleet.result(turn).answer for turn in turns] == ["Done.", "Done."]
+    assert writes() == ["a", "a", "b"]
+
+
+@posix
 @on_pooler
 def test_a_frozen_worker_records_nothing_and_starts_nothing_when_it_wakes(fleet):
     frozen = fleet.start()

@@ -110,7 +110,8 @@ class _Poller:
         now = time.monotonic()
         self._seen = {each.id: self._seen[each.id] for each in records if each.id in self._seen}
         threads = set[object]()
-        for record in sorted(records, key=lambda each: each.started):
+        # A run that has begun goes first, since its `started` was set again then.
+        for record in sorted(records, key=lambda each: (each.unstarted, each.started)):
             agent = self._agents.get((record.agent, record.origin))
             if not agent:
                 continue
