@@ -100,6 +100,7 @@ def test_the_model_reads_typed_signatures_and_any_name_can_be_called(shop):
         ("await escalate(reason='x')", "NameError"),
         ("open('.plainloop')", "PermissionError"),
         ("import os; os.environ", "not supported"),
+        ("await lookup(order_id='A')['status']", "(await name(...))[key]"),
         ("import socket", "ModuleNotFoundError"),
         ("while True: pass", "time limit"),
         ("'x' * 10**9", "memory limit"),

@@ -20,6 +20,8 @@ MAX_ARGUMENTS = 10_000_000  # characters, in all of a script's calls
 MAX_SLEEP_SECONDS = 60  # in all
 MAX_HOST_REQUESTS = 10_000  # other than calls, such as for the time
 
+AWAIT_FIRST = "Await the call on its own before you use its value, as in: (await name(...))[key]"
+
 _TIME_TAKEN = re.compile(r"(?<=limit exceeded: )[\d.]+\w{0,2} > ")
 _PRELUDE_FILE = "<python-input-0>"  # as Monty names a session's first code
 # Monty starts a call to the host at once. Behind a coroutine, only a call that is awaited starts.
@@ -226,6 +228,8 @@ class Sandbox:
     def _failed(self, message: str, lines: list[int]) -> Outcome:
         """End with an error, after the script's own lines that led to it."""
         message = _TIME_TAKEN.sub("", message)  # it varies, so a replay would differ
+        if "'coroutine' object" in message:  # await binds more loosely than [...] and a dot
+            message += f"\n{AWAIT_FIRST}"
         places = {line: f"Line {line}" for line in lines}
         if not places and self._waited_at:  # a limit, or a call inside `gather`
             places = {self._waited_at: f"At or after line {self._waited_at}"}
