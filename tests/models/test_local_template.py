@@ -209,7 +209,7 @@ def test_a_tool_that_leads_to_others_needs_no_review(take_turn):
 
 def test_a_repeat_gives_way_to_an_answer_on_the_same_prompt(take_turn, provider):
     pieces = []
-    script = opening(0.9), draft("look_up", order="A-7"), "\nIt cost 149.\nSo it did."
+    script = opening(0.6), draft("look_up", order="A-7"), "\nIt cost 149.\nSo it did."
     reply = take_turn(*script, after=LOOKED_UP, on_text=pieces.append)
     assert reply.text == "".join(pieces) == "It cost 149.\nSo it did."
 
@@ -217,6 +217,17 @@ def test_a_repeat_gives_way_to_an_answer_on_the_same_prompt(take_turn, provider)
     assert (last["messages"], last["tools"]) == (first["messages"], first["tools"])
     names = [tool["function"]["name"] for tool in first["tools"]]
     assert names == ["escalate", "look_up", "send_refund"]
+
+
+def test_a_model_that_insists_on_a_rejected_call_is_told_to_answer(take_turn, provider):
+    take_turn(opening(0.99), draft("look_up", order="A-7"), review(0.01), "I cannot.")
+    assert provider.requests[-1]["messages"][-1] == {"role": "user", "content": turn.IN_WORDS}
+
+
+def test_a_search_for_tools_needs_less_inclination(take_turn):
+    search = spec("search_tools", "Find tools.").replace(general=True)
+    assert take_turn(opening(0.15), draft("search_tools"), tools=(search,)).calls
+    assert take_turn(opening(0.15), "It cost 149.", tools=(search,), after=LOOKED_UP).text
 
 
 def test_an_agent_without_tools_just_answers(take_turn, provider):

@@ -30,8 +30,10 @@ MAX_DOUBT = 0.005
 USUAL_PROSE = 0.02
 # For SmolLM3:
 REVIEW_QUESTION = "Is that function meant for what I asked? Answer Yes or No."
+IN_WORDS = "Call no function now. Answer in words, in my language, and make nothing up."
 GO_AHEAD = "Make that call."
 MIN_CONFIDENCE = 0.2  # the chance that it would call, times the chance that it then says yes
+INSISTING = 0.7  # above this chance of a call, it has no answer in mind
 MIN_CHANCE_TO_SEARCH = 0.1  # it doubts tools that it cannot see
 
 
@@ -187,6 +189,12 @@ class TemplateTurn(Turn):
         self.usage = reply.usage or self.usage
         calls = () if self.request.answer_only else await self._draft_announced(reply.text)
         return reply.replace(calls=calls, usage=self.usage)
+
+    async def _answer(self) -> Reply:
+        if self.call_chance > INSISTING:  # kept from its tag, it would write the call under another
+            messages = [*self.prompt.messages, Message("user", IN_WORDS)]
+            self.prompt = self.prompt.replace(messages=messages)
+        return await super()._answer()
 
     async def _draft_announced(self, announcement: str) -> tuple[Call, ...]:
         if not self.request.tools:
