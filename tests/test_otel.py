@@ -4,9 +4,9 @@ import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-from provider import call, error
+from provider import Raw, call, error
 
-from plainloop import Agent, Flow, Node, otel, tool
+from plainloop import Agent, Flow, Memory, Node, otel, tool
 
 REFUND = call("refund", order_id="secret", amount=149)
 
@@ -89,3 +89,48 @@ def test_a_flow_and_a_cancelled_question(spans):
     flow = Flow(Node("look", lambda: 1, then="pay"), Node("pay", lambda: 2, requires_approval=True))
     flow.cancel(spans.watch(flow).run("Pay.").id)
     assert spans.tree() == [("invoke_agent flow", ["execute_tool look"]), "invoke_agent flow"]
+
+
+def test_a_later_turn_of_a_thread_names_its_model(spans, provider):
+    provider.say("Hello.", "Again.")
+    agent = spans.watch(Agent(provider.model()))
+    for goal in ("Hi.", "Hi again."):
+        agent.run(goal, thread="t")
+    assert spans.tree() == [("invoke_agent agent", ["chat test"])] * 2
+    named = [span.attributes["gen_ai.request.model"] for span in spans.get_finished_spans()]
+    assert named == ["test"] * 4
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_requests_beside_the_loop_have_spans(spans, provider, fails):
+    def answer(request):
+        if "input" in request:
+            data = [{"index": n, "embedding": [1, n]} for n in range(len(request["input"]))]
+            return Raw([json.dumps({"data": data, "usage": {"prompt_tokens": 7}}).encode()])
+        if "You keep notes" not in json.dumps(request):
+            return "Noted."
+        return error(401, "No.") if fails else '{"facts": [{"text": "Likes tea.", "key": "tea"}]}'
+
+    provider.check = lambda request: None
+    provider.say(answer)
+    memory = Memory(embed=provider.model("vectors"))
+    result = spans.watch(Agent(provider.model(), memory=memory)).run("I like tea.", user="u1")
+    chats, embeddings = spans.attributes("chat test"), spans.attributes("embeddings vectors")
+    assert sorted(chat.get("error.type", "") for chat in chats) == ["", "failed" if fails else ""]
+    assert len(chats + embeddings) == len(provider.requests) and bool(embeddings) != fails
+    cents = sum(each.get("plainloop.cost_cents", 0) for each in chats + embeddings)
+    assert cents == pytest.approx(result.cost_cents)
+
+
+def test_instrumenting_again_counts_nothing_twice_and_follows_a_new_store(spans, shop, provider):
+    provider.say(REFUND, "Done.")
+    seen = []
+    agent = spans.watch(shop.agent(refund={"requires_approval": True}, on_event=seen.append))
+    copy = spans.watch(agent.replace(store=":memory:"))
+    result = copy.run("Refund.")
+    copy.resume(result.id, approve=result.pending)
+    assert [inner for _, inner in spans.tree()] == [
+        ["chat test"],
+        ["execute_tool refund", "chat test"],
+    ]
+    assert [event.seq for event in seen] == [event.seq for event in copy.events(result.id)]

@@ -11,6 +11,7 @@ from plainloop.errors import missing_extra
 from plainloop.events import Event
 from plainloop.messages import Call, Json, Usage
 from plainloop.models.providers import ALIASES, PROVIDERS
+from plainloop.run import OnEvent
 from plainloop.runs.load import load_state
 
 try:
@@ -39,8 +40,10 @@ _DIMENSIONS = (
     "gen_ai.agent.name",
     "gen_ai.tool.name",
 )
+_REQUEST_DURATION = "gen_ai.client.operation.duration", "Duration of a request to a model."
 _DURATIONS = {
-    "chat": ("gen_ai.client.operation.duration", "Duration of a request to a model."),
+    "chat": _REQUEST_DURATION,
+    "embeddings": _REQUEST_DURATION,
     "invoke_agent": ("gen_ai.invoke_agent.duration", "Duration of a run, until it ends or waits."),
     "execute_tool": ("gen_ai.execute_tool.duration", "Duration of a tool call."),
 }
@@ -62,16 +65,24 @@ def instrument(
     tracer = trace.get_tracer("plainloop", tracer_provider=tracer_provider)
     meter = metrics.get_meter("plainloop", meter_provider=meter_provider)
     spans = _Spans(agent, tracer, _Metrics(meter), content=content)
-    watcher = agent.on_event
-
-    async def on_event(event: Event) -> None:
-        try:
-            await spans.see(event)
-        finally:
-            await resolved(watcher(event) if watcher else None)
-
-    agent.on_event = on_event
+    providers, earlier = (tracer_provider, meter_provider), agent.on_event
+    if isinstance(earlier, _Watcher) and earlier.providers == providers:
+        earlier = earlier.earlier  # or everything would count twice
+    agent.on_event = _Watcher(spans, providers, earlier)
     return agent
+
+
+class _Watcher:
+    """Makes the spans, and then tells the watcher that the agent had before."""
+
+    def __init__(self, spans: "_Spans", providers: object, earlier: OnEvent | None) -> None:
+        self._spans, self.providers, self.earlier = spans, providers, earlier
+
+    async def __call__(self, event: Event) -> None:
+        try:
+            await self._spans.see(event)
+        finally:
+            await resolved(self.earlier(event) if self.earlier else None)
 
 
 class _Operation(NamedTuple):
@@ -90,18 +101,22 @@ class _Metrics:
             description="Number of input and output tokens used.",
             explicit_bucket_boundaries_advisory=_TOKEN_BUCKETS,
         )
-        self._durations = {
-            operation: meter.create_histogram(
+        histograms = {
+            name: meter.create_histogram(
                 name,
                 unit="s",
                 description=description,
                 explicit_bucket_boundaries_advisory=_SECOND_BUCKETS,
             )
-            for operation, (name, description) in _DURATIONS.items()
+            for name, description in dict(_DURATIONS.values()).items()
         }
+        self._durations = {each: histograms[name] for each, (name, _) in _DURATIONS.items()}
 
     def record_tokens(self, request: _Operation, usage: Usage) -> None:
-        for kind, count in (("input", usage.input_tokens), ("output", usage.output_tokens)):
+        counts = {"input": usage.input_tokens}
+        if request.dimensions["gen_ai.operation.name"] == "chat":
+            counts["output"] = usage.output_tokens
+        for kind, count in counts.items():
             self._tokens.record(count, request.dimensions | {"gen_ai.token.type": kind})
 
     def record_duration(self, operation: _Operation, ended: float, error: str | None) -> None:
@@ -114,7 +129,7 @@ class _Run(msgspec.Struct):
     whole: _Operation
     model: str
     calls: dict[str, Call]
-    open: dict[str, _Operation] = {}  # by call id
+    open: dict[str, _Operation] = {}  # by call id, or by the ticket of a request beside the loop
     children: dict[str, trace.Span] = {}  # the spans of the calls that are sub-agents, by run id
 
 
@@ -128,7 +143,7 @@ class _Spans:
 
     async def see(self, event: Event) -> None:
         if isinstance(event, events.Started):
-            self._begin(event, event, "", {})
+            self._begin(event, event, event.last_model.name if event.last_model else "", {})
         elif isinstance(event, events.Resumed) and event.run_id not in self._runs:
             state = await load_state(self._agent.journal, event.run_id)
             calls = {call_id: progress.call for call_id, progress in state.open_calls.items()}
@@ -146,6 +161,8 @@ class _Spans:
             if started.thread:
                 attributes["gen_ai.conversation.id"] = started.thread
             whole = self._start("invoke_agent", started.agent, parent, event, attributes)
+            if model:  # a run records its model only if that has changed
+                whole.span.set_attributes(_model(model))
             self._runs[event.run_id] = _Run(whole, model, calls)
 
     def _apply(self, run: _Run, event: Event) -> None:
@@ -157,13 +174,15 @@ class _Spans:
                 run.model = event.model.name
                 span.set_attributes(_model(run.model))
             case events.Requested():
-                name = (attributes := _model(run.model))["gen_ai.request.model"]
-                attributes["gen_ai.request.max_tokens"] = event.max_output
-                run.open[_REQUEST] = self._start("chat", name, span, event, attributes)
+                run.open[_REQUEST] = self._start_request(run, event, event)
+            case events.Reserved():
+                run.open[event.request.ticket] = self._start_request(run, event.request, event)
+            case events.Charged() if event.ticket in run.open:
+                self._charged(run.open.pop(event.ticket), event)
             case events.Replied():
                 run.calls = {call.id: call for call in event.calls}
                 self._replied(run.open.pop(_REQUEST), event)
-            case events.RequestFailed():
+            case events.RequestFailed() if _REQUEST in run.open:
                 self._end(run.open.pop(_REQUEST), event, event.kind, event.error)
             case events.Chosen():
                 run.calls = {call.id: call for call in event.calls}
@@ -191,14 +210,37 @@ class _Spans:
                 span.set_attribute("plainloop.outcome", outcome)
                 self._end(run.whole, event, reason, getattr(event, "detail", ""))
 
+    def _start_request(self, run: _Run, request: events.Requested, event: Event) -> _Operation:
+        attributes = _model(request.model.name if request.model else run.model)
+        name = attributes["gen_ai.request.model"]
+        if not request.max_output:  # it asks for no text
+            return self._start("embeddings", name, run.whole.span, event, attributes)
+        attributes["gen_ai.request.max_tokens"] = request.max_output
+        return self._start("chat", name, run.whole.span, event, attributes)
+
     def _replied(self, request: _Operation, reply: events.Replied) -> None:
-        span, usage = request.span, reply.usage
-        if not reply.estimated:  # the conventions allow only counts that the provider gave
-            self._metrics.record_tokens(request, usage)
+        self._count(request, reply.usage, reply.cost_cents, estimated=reply.estimated)
         finish = "tool_call" if reply.calls else reply.finish.replace("refused", "content_filter")
-        span.set_attributes(
+        request.span.set_attribute("gen_ai.response.finish_reasons", [finish])
+        message = _message("assistant", reply.text, *reply.calls) | {"finish_reason": finish}
+        self._quote(request.span, "output.messages", [message])
+        self._end(request, reply)
+
+    def _charged(self, request: _Operation, charge: events.Charged) -> None:
+        """End a request beside the loop. One that has used nothing was refused, or not sent."""
+        if not (charge.usage.total_tokens or charge.bound):
+            self._end(request, charge, "failed")
+            return
+        self._count(request, charge.usage, charge.cost_cents, estimated=bool(charge.bound))
+        self._end(request, charge)
+
+    def _count(
+        self, request: _Operation, usage: Usage, cents: float | None, *, estimated: bool
+    ) -> None:
+        if not estimated:  # the conventions allow only counts that the provider gave
+            self._metrics.record_tokens(request, usage)
+        request.span.set_attributes(
             {
-                "gen_ai.response.finish_reasons": [finish],
                 "gen_ai.usage.input_tokens": usage.input_tokens,
                 "gen_ai.usage.output_tokens": usage.output_tokens,
                 "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens,
@@ -206,20 +248,18 @@ class _Spans:
                 "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
             }
         )
-        if reply.cost_cents is not None:
-            span.set_attribute("plainloop.cost_cents", reply.cost_cents)
-        message = _message("assistant", reply.text, *reply.calls) | {"finish_reason": finish}
-        self._quote(span, "output.messages", [message])
-        self._end(request, reply)
+        if cents is not None:
+            request.span.set_attribute("plainloop.cost_cents", cents)
 
     def _start(
         self, operation: str, name: str, parent: trace.Span | None, event: Event, attributes: Json
     ) -> _Operation:
         attributes = {"gen_ai.operation.name": operation} | attributes
+        is_request = _DURATIONS[operation] == _REQUEST_DURATION
         span = self._tracer.start_span(
             f"{operation} {name}",
             trace.set_span_in_context(parent) if parent else None,
-            trace.SpanKind.CLIENT if operation == "chat" else trace.SpanKind.INTERNAL,
+            trace.SpanKind.CLIENT if is_request else trace.SpanKind.INTERNAL,
             attributes,
             start_time=int(event.at * 1e9),
         )
