@@ -3,6 +3,7 @@ import contextlib
 import gc
 import json
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -17,6 +18,7 @@ import pytest
 from provider import call, error
 
 from plainloop import MCP, Agent, CallFinished, SetupError, ToolError, Transient, tool
+from plainloop.mcp.config import read_entries
 from plainloop.mcp.results import ServerError
 
 SHOP = [sys.executable, str(Path(__file__).parents[1] / "support" / "mcp_server.py")]
@@ -492,3 +494,31 @@ def test_placeholders_read_the_entrys_own_variables_and_the_editors(monkeypatch)
     source = MCP(".vscode/mcp.json", env={"GIVEN": "given"})
     found = outcomes(source, *(("env.get", {"name": name}) for name in ("ALL", "HERE")))
     assert found == ["inner a/b inner given http://x/*y*/", os.getcwd()]
+
+
+def test_an_entry_as_people_write_it(monkeypatch, tmp_path):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("EMPTY", "")
+    entry = {"command": shlex.join(ROUGH), "cwd": "~", "env": {"A": "${EMPTY:-d}", "B": "${EMPTY}"}}
+    Path("mcp.jsonc").write_text(json.dumps({"servers": {"a": entry}}))
+    assert outcomes(MCP("mcp.jsonc"), *(("env.get", {"name": name}) for name in "AB")) == ["d", ""]
+
+
+@pytest.mark.parametrize(
+    ("given", "field", "expected"),
+    [
+        ({"url": "http://127.0.0.1/sse/"}, "type", "sse"),
+        ({"url": "http://127.0.0.1/events", "transport": "sse"}, "type", "sse"),
+        ({"url": "http://127.0.0.1/events", "transportType": "sse"}, "type", "sse"),
+        ({"url": "http://127.0.0.1/sse", "transport": "streamable_http"}, "type", "http"),
+        ({"command": "~/server"}, "command", os.path.expanduser("~/server")),
+        ({"command": "./my server"}, "command", "./my server"),
+        ({"command": "server --dir 'a b'"}, "args", ["--dir", "a b"]),
+        ({"command": "server", "args": ["--heat", 0.5]}, "args", ["--heat", 0.5]),
+    ],
+)
+def test_other_spellings_of_an_entry(given, field, expected):
+    Path("my server").touch()
+    [entry] = read_entries({"servers": {"a": given}}, headers={}, env={}, timeout=1, protocol=None)
+    assert getattr(entry, field) == expected

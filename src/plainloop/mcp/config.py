@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import shlex
+import shutil
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -35,7 +36,7 @@ class Entry(msgspec.Struct):
     connect_timeout: float
     protocol: Protocol | None = None  # the one to try first
     command: str = ""
-    args: list[str | int] = []
+    args: list[str | int | float] = []
     env: dict[str, str | int | float | bool] = {}
     cwd: str | None = None
     url: str = ""
@@ -71,9 +72,12 @@ def read_entries(
             entry = msgspec.convert(given | ours, Entry)
             if not (entry.command or URL(entry.url).host):
                 raise ValueError('it needs a "command" or an http(s) "url"')
+            _read_as_a_shell_would(entry)
         except ValueError as error:
             raise SetupError(f"Correct the settings of the MCP server {name}: {error}.") from None
-        sse = entry.type.lower() == "sse" or (not entry.type and URL(url).name == "sse")
+        kind = entry.type or given.get("transport") or given.get("transportType")
+        is_named = kind and isinstance(kind, str)
+        sse = (str(kind) if is_named else URL(url.rstrip("/")).name).lower() == "sse"
         entry.type = "stdio" if not url else "sse" if sse else "http"
         entry.headers |= headers or {}
         entry.env |= env or {}
@@ -89,6 +93,17 @@ def read_entries(
     return entries
 
 
+def _read_as_a_shell_would(entry: Entry) -> None:
+    """Expand ~ in the program and its folder, and split a command that holds its arguments."""
+    entry.cwd = entry.cwd and os.path.expanduser(entry.cwd)
+    program = os.path.expanduser(entry.command)
+    is_one_name = os.path.isfile(os.path.join(entry.cwd or "", program)) or shutil.which(program)
+    if " " in program.strip() and not (entry.args or is_one_name):
+        program, *arguments = _split(entry.command)
+        entry.args = [*arguments]
+    entry.command = os.path.expanduser(program)
+
+
 def _servers(source: Source, env: Mapping[str, str]) -> dict[str, dict[str, Any]]:
     if isinstance(source, Mapping):
         return _configured(source, "The MCP configuration", env=env, folder=Path.cwd())
@@ -96,7 +111,7 @@ def _servers(source: Source, env: Mapping[str, str]) -> dict[str, dict[str, Any]
         text = os.fspath(source).strip()
         if url := re.match(r"(https?://)(?:[^/?#]*@)?([^/?#]*)", text, re.I):
             return {url[1] + url[2]: {"url": text}}  # the rest of it may hold a key
-        if text.lower().endswith(".json") and (" " not in text or os.path.isfile(text)):
+        if text.lower().endswith((".json", ".jsonc")) and (" " not in text or os.path.isfile(text)):
             file = Path(text).expanduser()
             return _configured(_read_json(file), text, env=env, folder=file.absolute().parent)
         source = [text] if os.path.isfile(text) else _split(text)

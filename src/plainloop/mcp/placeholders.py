@@ -51,7 +51,7 @@ class Placeholders:
         # In "PATH": "${PATH}:/opt/bin", the variable is the environment's.
         if name in self._own_env and name not in inside:
             return str(self.fill(self._own_env[name], (*inside, name)))
-        if name in os.environ:
+        if name in os.environ and (os.environ[name] or default is None):  # as in a shell
             return os.environ[name]
         if default is None:
             raise SetupError(f"Set {name} in the environment: the MCP configuration uses it.")
