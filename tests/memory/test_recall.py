@@ -195,6 +195,8 @@ def test_the_current_fact_comes_last_in_a_prompt():
     assert texts(memory.relevant("Where do I live?")) == said
 
 
+CHINESE = ["用户养了一只猫。", "用户住在上海。"]
+TRADITIONAL = ["用戶養了一隻貓。", "用戶喜歡喝茶。", "使用者沒有駕照。"]
 JAPANESE = [
     "ユーザーは犬を二匹飼っています。",
     "ユーザーは京都に住んでいます。",
@@ -215,6 +217,13 @@ KOREAN = [
 @pytest.mark.parametrize(
     ("facts", "query", "expected"),
     [
+        (CHINESE, "我的猫生病了", [0]),
+        (CHINESE, "推荐一款猫粮", [0]),
+        (CHINESE, "记住这份营养表", []),
+        (TRADITIONAL, "用戶手冊在哪裡？", []),
+        (TRADITIONAL, "請問使用者的訂單為什麼沒有到？", []),
+        (TRADITIONAL, "我的貓生病了", [0]),
+        (TRADITIONAL, "我喜歡什麼？", [1]),
         (JAPANESE, "このコードは何をしているのですか？", []),
         (JAPANESE, "明日の天気について教えてください。", []),
         (JAPANESE, "会議がありますが、どうすればいいと思いますか", []),

@@ -31,13 +31,16 @@ _FILLER_WORDS = frozenset(
     """.split()  # noqa: SIM905
 )
 _FILLER_CHARACTERS = re.compile(
-    "用户|什么|怎么样?|如何|为何|多少|哪[里儿些个]?|可以|能否|知道|告诉|请问|谢谢|你好|今天|现在|喜欢"
-    "|一[个下些只点]|没有|[我你您他她它们的了是在有和与吗呢吧啊呀这那请帮给把被对也都就很不叫谁几想要]"
+    "用户|什么|怎么样?|如何|为何|多少|哪[里儿些个裡兒個]?|可以|能否|知道|告诉|请问|谢谢|你好|今天|现在|喜欢"
+    "|一[个下些只点個隻點]|没有|[我你您他她它们的了是在有和与吗呢吧啊呀这那请帮给把被对也都就很不叫谁几想要]"
+    # The same in traditional characters.
+    "|用戶|使用者|什麼|怎麼樣?|為何|告訴|請問|謝謝|現在|喜歡|沒有|[們與嗎這請幫給對誰幾]"
 )
 
 _KANA_OR_HANGUL = re.compile("[\u3040-\u30ff\uac00-\ud7af]")
+_CHINESE_CHARACTER = re.compile("[\u3400-\u9fff]")
 # Filler in most requests, but all that there is to go by in "What do I like?"
-_LAST_RESORT = frozenset(["like", "喜欢", "叫", "好き", "좋아"])
+_LAST_RESORT = frozenset(["like", "喜欢", "喜歡", "叫", "好き", "좋아"])
 
 
 def terms(text: str) -> set[str]:
@@ -56,6 +59,7 @@ class Topic:
 
     def __init__(self, query: str) -> None:
         self._terms = _topic_terms(query) or terms(query) & _LAST_RESORT
+        self._characters = {character for term in self._terms for character in term}
 
     def is_shared_by(self, text: str) -> bool:
         found = terms(text)
@@ -63,6 +67,8 @@ class Topic:
             # Letters of these scripts also spell grammar, so only the text's own topic counts.
             found = {t for t in found if t in _LAST_RESORT or not _KANA_OR_HANGUL.search(t)}
             found |= _topic_terms(text)
+        elif not self._characters.isdisjoint(_short_nouns(text)):
+            return True
         return not self._terms.isdisjoint(found)
 
 
@@ -88,6 +94,15 @@ def _topic_terms(text: str) -> set[str]:
             for part in filter(None, _FILLER_CHARACTERS.split(run)):
                 found.update(_pairs(part) or part)
     return found
+
+
+def _short_nouns(text: str) -> set[str]:
+    """Find Chinese words of one character, which a query may run into its next word.
+
+    Such a word stands alone at the end of a clause. Elsewhere a lone character is mostly a verb.
+    """
+    endings = (_FILLER_CHARACTERS.split(run)[-1] for run, _ in _runs(text))
+    return {ending for ending in endings if _CHINESE_CHARACTER.fullmatch(ending)}
 
 
 def _runs(text: str) -> list[tuple[str, str]]:
