@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 from provider import call, error
 
-from plainloop import Agent, Memory
+from plainloop import Agent, Memory, ModelInfo, testing
+from plainloop.cli import main, running
 
 SUPPORT = Path(__file__).parents[2] / "examples" / "support.py"
 REFUND = call("send_refund", order_id="ORD-9911", amount=149)
@@ -177,3 +178,17 @@ def test_bad_input_gets_one_sentence(words, status, remedy):
 def test_a_mistyped_store_is_not_passed_off_as_empty(command):
     assert "no store at stroe.db" in plainloop(*command.split(), "--store", "stroe.db").stderr
     assert not Path("stroe.db").exists()
+
+
+def test_a_later_turn_on_the_embedded_model_is_approved_there(monkeypatch):
+    class Embedded(testing.ScriptedModel):
+        async def prepare(self):
+            return ModelInfo("local")
+
+    model = Embedded(["Hello.", testing.call("add_task", text="Buy milk"), "Added."])
+    monkeypatch.setattr(running, "Model", lambda name: {"local": model}[name])
+    main(["new", "."])
+    statuses = [main(["run", "app.py", goal, "--thread", "t"]) for goal in ("Hi.", "Add milk.")]
+    [item] = Agent().pending()
+    assert [*statuses, main(["approve", "app.py", item.run_id, item.id])] == [0, 3, 0]
+    assert Path("tasks.txt").read_text("utf-8") == "Buy milk\n"

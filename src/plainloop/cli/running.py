@@ -22,8 +22,9 @@ from plainloop.cli.keyboard import EXIT, Keyboard, LiveKeyboard
 from plainloop.cli.options import Commands, add_command, json_object
 from plainloop.cli.terminal import Follower, out, out_either, out_json, say
 from plainloop.errors import PlainloopError, SetupError
-from plainloop.events import Event, ModelChosen
+from plainloop.events import Event
 from plainloop.models.model import Model
+from plainloop.runs.load import load_state
 from plainloop.runs.result import Result
 from plainloop.runs.service import store_delivery
 
@@ -159,9 +160,9 @@ def _resume(args: argparse.Namespace, **decisions: Any) -> int:
 def _keep_embedded_model(agent: Agent, run_id: str) -> None:
     """Let a run that began on the embedded model go on there. A paid one must be named."""
     if agent.model is None:
-        names = [each.model.name for each in agent.events(run_id) if isinstance(each, ModelChosen)]
-        if names and re.match("local(:|$)", names[-1]):
-            agent.model = Model(names[-1])
+        name = block_on(load_state(agent.journal, run_id)).conversation.model.name
+        if re.match("local(:|$)", name):
+            agent.model = Model(name)
 
 
 def load_agent(args: argparse.Namespace, *, default_local: bool) -> Agent:
