@@ -192,3 +192,20 @@ def test_a_later_turn_on_the_embedded_model_is_approved_there(monkeypatch):
     [item] = Agent().pending()
     assert [*statuses, main(["approve", "app.py", item.run_id, item.id])] == [0, 3, 0]
     assert Path("tasks.txt").read_text("utf-8") == "Buy milk\n"
+
+
+def test_chat_goes_on_after_a_broken_character(app, provider):
+    provider.say("Yes?", "Hello.")
+    command = [sys.executable, "-m", "plainloop", "chat", app]
+    typed = "你好".encode()[:-1] + b"\nHi\n"
+    env = os.environ | {"PYTHONIOENCODING": "utf-8"}
+    done = subprocess.run(command, input=typed, capture_output=True, env=env)
+    assert (done.returncode, done.stdout.split()) == (0, [b"Yes?", b"Hello."])
+    assert provider.requests[0]["messages"][-1]["content"] == "你\ufffd"
+
+
+def test_a_bad_limit_or_an_empty_user_is_refused_before_anything_is_done():
+    Agent(testing.ScriptedModel("Hello.")).run("Hi.", user="")
+    assert plainloop("runs", "--limit", 10**20).returncode == 2
+    assert plainloop("pending", "--limit", -1).returncode == 2
+    assert (main(["delete", "--user", ""]), len(Agent().runs())) == (2, 1)

@@ -18,6 +18,9 @@ Exit status: 0 done, 1 failed or escalated, 2 wrong usage, 3 pending."""
 
 def main(argv: Sequence[str] | None = None) -> int:
     sys.stdin = sys.stdin or io.StringIO()  # a service may start us without one
+    if isinstance(sys.stdin, io.TextIOWrapper):  # a backspace may leave a part of a character
+        with contextlib.suppress(io.UnsupportedOperation):  # it has been read from already
+            sys.stdin.reconfigure(errors="replace")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a GBK console cannot show every character
             stream.reconfigure(errors="backslashreplace")

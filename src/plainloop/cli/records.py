@@ -26,7 +26,7 @@ def add_commands(commands: Commands) -> None:
     add("--outcome", choices=["done", "pending", "escalated", "running"])
     for name in ("--agent", "--user", "--thread"):
         add(name)
-    add("--limit", type=int, default=50, help="the newest this many (default: 50)")
+    add("--limit", type=_count, default=50, help="the newest this many (default: 50)")
     add("--metadata", metavar="JSON", help="only runs with these keys and values")
 
     add = add_command(commands, pending).add_argument
@@ -38,7 +38,7 @@ def add_commands(commands: Commands) -> None:
     add("--tool", dest="name", metavar="NAME")
     add("--metadata", metavar="JSON", help="only of runs with these keys and values")
     add("--older-than", type=_age, metavar="AGE", help="such as 30m, 12h or 2d")
-    add("--limit", type=int, help="the oldest this many (default: all)")
+    add("--limit", type=_count, help="the oldest this many (default: all)")
 
     add = add_command(commands, show).add_argument
     add("run", metavar="RUN")
@@ -151,6 +151,8 @@ def delete(args: argparse.Namespace) -> int:
     filters = {name: value for name, value in given.items() if value is not None}
     if not (args.runs or filters):
         raise SetupError("Say which runs to delete: RUN..., --user or --older-than.")
+    if args.user == "":  # as from a variable that is not set
+        raise SetupError("--user is empty: name the user whose runs to delete.")
     from plainloop.memory import Memory
 
     warn_of_missing_store(args.store)
@@ -175,6 +177,12 @@ def delete(args: argparse.Namespace) -> int:
 
 def _runs(count: int) -> str:
     return "1 run" if count == 1 else f"{count} runs"
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"\d{1,18}", text):
+        raise argparse.ArgumentTypeError("write a whole number, such as 20")
+    return int(text)
 
 
 def _age(text: str) -> timedelta:
