@@ -1,4 +1,5 @@
 import asyncio
+import base64
 import contextlib
 import gc
 import json
@@ -522,3 +523,13 @@ def test_other_spellings_of_an_entry(given, field, expected):
     Path("my server").touch()
     [entry] = read_entries({"servers": {"a": given}}, headers={}, env={}, timeout=1, protocol=None)
     assert getattr(entry, field) == expected
+
+
+def test_a_blob_of_text_is_read_as_text():
+    def blob(mime, data):
+        resource = {"uri": "file:///a", "mimeType": mime, "blob": base64.b64encode(data).decode()}
+        return "reply", {"result": {"content": [{"type": "resource", "resource": resource}]}}
+
+    calls = blob("text/csv", "a,中".encode()), blob("application/json", b"{}")
+    found = outcomes(MCP(ROUGH), *calls, blob("text/csv", b"\xff"))
+    assert found == ["a,中", "{}", "[Data of type text/csv, which cannot be shown.]"]

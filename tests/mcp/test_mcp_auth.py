@@ -112,6 +112,14 @@ def test_a_sign_in_lasts_is_refreshed_and_is_owner_only(bank):
         assert Path("tokens").stat().st_mode & 0o077 == 0
 
 
+def test_a_damaged_file_of_tokens_is_named(bank):
+    whoami(MCP(bank.url, auth="oauth"))
+    for file in Path("tokens").iterdir():
+        file.write_text("damaged")
+    with pytest.raises(SetupError, match=r"folder of tokens, .*tokens, or delete it"):
+        whoami(MCP(bank.url, auth="oauth"))
+
+
 def test_each_user_signs_in_for_themselves(bank):
     source = MCP(bank.url, auth="oauth")
     for bank.person in ("ann", "bob"):

@@ -208,6 +208,11 @@ def test_only_leaves_resources_out_and_a_tool_can_be_called_by_itself(url):
         ({"type": "string", "enum": ["keep", "cancel"]}, "Cancel", "cancel"),
         ({"type": "string", "oneOf": [{"const": "r", "title": "红"}]}, "红", "r"),
         ({"type": "array", "items": {"enum": ["a", "b", "c"]}}, "a，c", ["a", "c"]),
+        (
+            {"type": "array", "items": {"enum": ["a", "a, b", "c"]}},
+            "c, A, b, a",
+            ["c", "a, b", "a"],
+        ),
         ({"type": "integer", "default": 0}, "跳过", 0),
         ({"type": "boolean"}, "yes, but not now", None),
         ({"type": "number"}, "nan", None),

@@ -33,7 +33,7 @@ from plainloop.errors import SetupError
 from plainloop.mcp.accounts import Account, Auth, SignInError
 from plainloop.mcp.config import Entry
 from plainloop.mcp.live import LiveCalls
-from plainloop.mcp.oauth import oauth_for
+from plainloop.mcp.oauth import oauth_for, token_folder
 from plainloop.mcp.process import MAX_MESSAGE_BYTES, stdio
 
 T = TypeVar("T")
@@ -110,6 +110,8 @@ class Connection:
                 " A served run opens no browser: sign in by a run of your own as that user, "
                 "or give auth= a function that returns their token."
             )
+        elif self._auth == "oauth" and "OAuth store" in str(cause):
+            problem += f" Check the folder of tokens, {token_folder()}, or delete it."
         return SignInError(problem)
 
     def retire(self) -> None:

@@ -1,6 +1,7 @@
 """A server's form, as questions that a user can answer one at a time in plain words."""
 
 import math
+import re
 from typing import Any
 
 import jsonschema
@@ -63,13 +64,20 @@ class Field(msgspec.Struct, omit_defaults=True):
     def _parse(self, text: str) -> Any:
         """Read text as this type. What cannot be read stays text, and so fails the check."""
         if self.type == "array":
-            parts = text.replace("，", ",").replace("、", ",").split(",")
-            return [self._choose(part.strip()) for part in parts if part.strip()]
+            return [self._choose(part) for part in self._split(text)]
         if self.type == "boolean":
             return True if _word(text) in _YES else False if _word(text) in _NO else text
         if self.type in ("integer", "number"):
             return _number(text)
         return self._choose(text)
+
+    def _split(self, text: str) -> list[str]:
+        """Split a list at its commas, but not at those that are inside a choice."""
+        names = {str(name) for choice in self.choices for name in choice if name}
+        whole = map(re.escape, sorted(names, key=len, reverse=True))
+        item = "|".join([*whole, "[^,，、]+"])
+        parts = re.findall(rf"\s*({item})\s*(?:[,，、]|$)", text, re.IGNORECASE)
+        return [part.strip() for part in parts if part.strip()]
 
     def _choose(self, text: str) -> Any:
         if any(value == text for value, _ in self.choices):

@@ -42,12 +42,16 @@ class ProxyTransport(httpx2.AsyncBaseTransport):
             await transport.aclose()
 
 
+def token_folder() -> Path:
+    folder = os.environ.get("PLAINLOOP_OAUTH_FOLDER") or Path.home() / ".plainloop" / "oauth"
+    return Path(folder).expanduser().absolute()
+
+
 class _TokenStore:
     """The SDK's file of tokens. Each secret that passes through is concealed from then on."""
 
     def __init__(self) -> None:
-        folder = os.environ.get("PLAINLOOP_OAUTH_FOLDER") or Path.home() / ".plainloop" / "oauth"
-        self._file = FileOAuthStore(Path(folder).expanduser().absolute(), encryption_key=None)
+        self._file = FileOAuthStore(token_folder(), encryption_key=None)
 
     async def get(self, key: StoreKey, /) -> str | None:
         value = await self._file.get(key)

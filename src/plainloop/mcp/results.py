@@ -20,6 +20,7 @@ _BROKE_OFF = re.compile(
     r"|(HTTP|status|status.code)\W{0,3}5\d\d\b",
     re.IGNORECASE,
 )
+_TEXT_TYPE = re.compile(r"text/|application/([\w.-]+\+)?(json|xml|(x-)?yaml)\b", re.IGNORECASE)
 
 
 class ServerError(Exception):
@@ -73,5 +74,7 @@ def _read_block(block: types.ContentBlock) -> str | Media:
         return f"{link} ({content.description})" if content.description else link
     data = content.blob if isinstance(content, types.BlobResourceContents) else content.data
     with contextlib.suppress(ValueError):  # the call succeeded, even if no model takes its data
+        if _TEXT_TYPE.match(content.mime_type or ""):
+            return base64.b64decode(data).decode("utf-8-sig")
         return Media(base64.b64decode(data), content.mime_type or "")
     return f"[Data of type {content.mime_type}, which cannot be shown.]"
