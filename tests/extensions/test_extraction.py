@@ -5,6 +5,7 @@ import threading
 from datetime import timedelta
 
 import pytest
+from brain import until
 from provider import Raw, Say, call, error
 
 from plainloop import Agent, Memory, Quota, Replied, testing, tool, toolbox
@@ -228,3 +229,23 @@ def test_an_embedding_that_would_pass_a_limit_is_not_sent(provider, embedder, li
     result = Agent(model, memory=memory, **limit).run("Tea?")
     assert (result.answer, result.cost_cents, provider.requests) == ("Tea.", 0, [])
     assert "Likes tea." in model.requests[0].messages[0].text  # found by its words
+
+
+def test_a_late_approval_does_not_bring_back_a_fact_that_was_replaced_meanwhile(hosted):
+    def home(city):
+        return json.dumps({"facts": [{"text": f"Lives in {city}.", "key": "home"}]})
+
+    @tool(requires_approval=True)
+    def pay() -> str:
+        return "paid"
+
+    def once_extracted(_):
+        until(lambda: hosted.read)
+        return call("pay")
+
+    hosted.turns, hosted.extractions = [once_extracted], [home("Oslo"), home("Lima"), home("Oslo")]
+    agent = Agent(hosted.model, tools=[pay], memory=Memory())
+    waiting = agent.run("I live in Oslo. Pay.", user="u")
+    agent.run("I have moved to Lima.", user="u")
+    assert agent.resume(waiting.id, approve=waiting.pending).outcome == "done"
+    assert texts(agent.memory) == ["Lives in Lima."]

@@ -9,7 +9,7 @@ import logging
 
 from plainloop._util.redaction import describe
 from plainloop.errors import RunBusy, SetupError, Stop
-from plainloop.events import Event, Note, Recalled, Remembered
+from plainloop.events import Event, Note, Recalled, Received, Remembered, Started
 from plainloop.extensions.asides import ask_aside, ask_beside
 from plainloop.extensions.memory import backlog, extraction, recall
 from plainloop.messages import Usage, Value
@@ -193,13 +193,25 @@ class Remembering(Extension[Learning]):
 
     # Storing.
 
+    async def _keys_learned_since(self, run: Run) -> set[str]:
+        """Find the keys of what was said after this run's words, as while it waited."""
+        state, keys = run.state, set()
+        said_at = max(e.at for e in state.events if isinstance(e, Started | Received))
+        for fact in await self.memory.afacts(user=state.started.user, limit=MANY_KEYS):
+            if fact.key and fact.created > said_at and fact.source != state.id:
+                sources = await run.config.journal.runs(id=fact.source) if fact.source else []
+                if not sources or sources[0].started > said_at:
+                    keys.add(fact.key)
+        return keys
+
     async def _store(
         self, run: Run, facts: tuple[Note, ...], *, failed: bool, timed_out: bool
     ) -> Remembered:
         state = run.state
         kept = []
         try:
-            for fact in facts:
+            overtaken = await self._keys_learned_since(run) if facts and state.resumed else ()
+            for fact in (fact for fact in facts if fact.key not in overtaken):
                 await self.memory.aremember(
                     fact.text, user=state.started.user, key=fact.key, source=state.id
                 )
