@@ -8,7 +8,7 @@ from brain import Bank, Gateway, orders
 from stores import *  # noqa: F403
 
 from plainloop import Agent, SetupError
-from plainloop.testing import call
+from plainloop.testing import ScriptedModel, call
 
 A, B = call("refund", order="A"), call("refund", order="B")
 
@@ -106,3 +106,13 @@ def test_a_write_under_way_is_no_item_until_its_task_is_cancelled():
         return during, [item.kind for item in await agent.apending()]
 
     assert asyncio.run(main()) == ([], ["in_doubt"])
+
+
+def test_the_summary_of_a_denied_doubt_still_warns_of_it():
+    def pay() -> None:
+        raise TimeoutError
+
+    agent = Agent(ScriptedModel([call("pay"), "I cannot tell."]), tools=[pay])
+    result = agent.run("Pay.")
+    summary = agent.resume(result.id, deny=result.pending).summary
+    assert "nothing for certain" in summary

@@ -102,12 +102,18 @@ def _account(state: State) -> list[str]:
     changed = [
         _outcome(p) for p in writes if p.write == "returned" or (p.finished and p.finished.ok)
     ]
-    unknown = [_call(p) for p in writes if p.in_doubt]
+    unknown = [_call(p) for p in writes if p.in_doubt or _was_left_unknown(p)]
     return [
         *_section("Tried and found", earlier + list(map(_outcome, tried[-MAX_TRIED:])), "nothing"),
         *_section("Changed", changed, "nothing for certain" if unknown else "nothing"),
         *_section("Outcome unknown, so check before repeating", unknown),
     ]
+
+
+def _was_left_unknown(call: CallState) -> bool:
+    """Tell whether a doubt was denied, which closes it and leaves its outcome unknown."""
+    is_doubt = call.asked is not None and call.asked.kind == "in_doubt"
+    return is_doubt and call.decided is not None and call.decided.verdict == "denied"
 
 
 def spending(state: State) -> str:
