@@ -119,3 +119,9 @@ def test_runs_go_on_while_others_are_deleted(tmp_path):
     asyncio.run(work())
     found = set(map(int, re.findall(rb"<(\d+)><\1>", (tmp_path / "s.db").read_bytes())))
     assert found == set(range(200, 220))
+
+
+def test_a_filter_with_a_broken_character_matches_nothing():
+    agent = Agent(ScriptedModel("Hi."))
+    agent.run("Hello", user="u")
+    assert agent.runs(user="\udcff") == agent.runs(search="\udcff") == []

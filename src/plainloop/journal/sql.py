@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Unpack, get_args
 
 import msgspec
 
-from plainloop._util.text import short_hash
+from plainloop._util.text import encodable, short_hash
 from plainloop.errors import SetupError
 from plainloop.events import Approver, Event, Goal, ItemKind, Queued, Received, Started
 from plainloop.items import with_related
@@ -457,7 +457,7 @@ def _filter_values(name: str, given: Any) -> list[Any]:
         if not isinstance(given, int | float):
             raise SetupError(f"after must be the `since` of an item, not {given!r}.")
         return [float(given)]
-    return [like_pattern(given) if name == "search" else str(given)]
+    return [encodable(like_pattern(given) if name == "search" else str(given))]
 
 
 def _labels(metadata: Json) -> list[str]:
