@@ -219,9 +219,9 @@ def test_a_repeat_gives_way_to_an_answer_on_the_same_prompt(take_turn, provider)
     assert names == ["escalate", "look_up", "send_refund"]
 
 
-def test_a_model_that_insists_on_a_rejected_call_is_told_to_answer(take_turn, provider):
+def test_a_model_that_insists_on_a_rejected_call_is_told_to_give_up(take_turn, provider):
     take_turn(opening(0.99), draft("look_up", order="A-7"), review(0.01), "I cannot.")
-    assert provider.requests[-1]["messages"][-1] == {"role": "user", "content": turn.IN_WORDS}
+    assert provider.requests[-1]["messages"][-1] == {"role": "user", "content": turn.CANNOT}
 
 
 def test_a_search_for_tools_needs_less_inclination(take_turn):

@@ -30,7 +30,7 @@ MAX_DOUBT = 0.005
 USUAL_PROSE = 0.02
 # For SmolLM3:
 REVIEW_QUESTION = "Is that function meant for what I asked? Answer Yes or No."
-IN_WORDS = "Call no function now. Answer in words, in my language, and make nothing up."
+CANNOT = "No function can be used for this. Tell me that you cannot do it."
 GO_AHEAD = "Make that call."
 MIN_CONFIDENCE = 0.2  # the chance that it would call, times the chance that it then says yes
 INSISTING = 0.7  # above this chance of a call, it has no answer in mind
@@ -190,12 +190,6 @@ class TemplateTurn(Turn):
         calls = () if self.request.answer_only else await self._draft_announced(reply.text)
         return reply.replace(calls=calls, usage=self.usage)
 
-    async def _answer(self) -> Reply:
-        if self.call_chance > INSISTING:  # kept from its tag, it would write the call under another
-            messages = [*self.prompt.messages, Message("user", IN_WORDS)]
-            self.prompt = self.prompt.replace(messages=messages)
-        return await super()._answer()
-
     async def _draft_announced(self, announcement: str) -> tuple[Call, ...]:
         if not self.request.tools:
             return ()
@@ -228,4 +222,8 @@ class TemplateTurn(Turn):
         verdict = await self.sample(prompt, max_tokens=1, top_logprobs=20)
         yes = verdict.chance_of(lambda text: text.lower() == "yes")
         no = verdict.chance_of(lambda text: text.lower() == "no")
-        return self.call_chance * yes >= MIN_CONFIDENCE * (yes + no)
+        fits = self.call_chance * yes >= MIN_CONFIDENCE * (yes + no)
+        if not fits and self.call_chance > INSISTING:
+            # Left to answer, it would write the call under another tag, or make its result up.
+            self.prompt = self.prompt.replace(messages=[*messages, Message("user", CANNOT)])
+        return fits
