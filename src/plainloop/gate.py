@@ -1,5 +1,6 @@
 """The gate. Every call passes it, and is run, is refused, or waits as an open item."""
 
+import itertools
 import logging
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from plainloop.tools.tool import Tool
 log = logging.getLogger("plainloop")
 
 OVERTAKEN = "The user sent a new message first."
+BEFORE_ANSWER = "It was chosen before the user's answer. Make it again if that answer allows."
 _EXPLANATIONS = {
     "rule": "{} needs approval.",
     "stated": "{}",
@@ -105,6 +107,8 @@ def _validate(run: Run, call: CallState, tool: Tool | None) -> ValidatedCall:
         _check_timing(run, call)
     if call.overtaken and call.by_model and not (tool.read_only or call.child or call.in_doubt):
         raise ToolError(OVERTAKEN)
+    if not tool.read_only and _was_chosen_before_an_answer(run, call):
+        raise ToolError(BEFORE_ANSWER)
     unparsed = call.call.unparsed
     if unparsed == CUT_OFF:
         raise ToolError("The reply hit the output limit in this call. Make it again, shorter.")
@@ -135,6 +139,15 @@ def _check_timing(run: Run, call: CallState) -> None:
         raise ToolError("No tool may be called now. Give your answer.")
     if not run.toolset.setup.parallel and call is not run.state.turn_calls[0]:
         raise ToolError("Only one call a turn is allowed. Make this one next if need be.")
+
+
+def _was_chosen_before_an_answer(run: Run, call: CallState) -> bool:
+    """Tell whether a call was queued behind a question, with no person to judge it."""
+    if call.asked or call.started or not call.by_model or call is run.state.turn_calls[0]:
+        return False
+    ahead = list(itertools.takewhile(lambda each: each is not call, run.state.turn_calls))
+    ahead += [inner for each in ahead if each.child for *_, inner in each.child.walk()]
+    return any(each.result_is_an_answer and each.decided for each in ahead)
 
 
 async def _missing_approval(

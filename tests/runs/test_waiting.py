@@ -239,3 +239,19 @@ def test_a_user_may_give_the_same_answer_many_times():
     agent = Agent(ScriptedModel([*[ASK] * 5, "Done."]), tools=[toolbox.ask_user])
     results = [agent.run(text, thread="t") for text in ["Go", *["I do not know"] * 5]]
     assert results[-1].answer == "Done."
+
+
+@pytest.mark.parametrize("asking", [ASK, call("desk", task="Ask.")], ids=["itself", "sub-agent"])
+@pytest.mark.parametrize("by_message", [True, False])
+def test_a_write_queued_behind_a_question_does_not_outrun_the_answer(asking, by_message):
+    bank = Bank()
+    desk = Agent(ScriptedModel([ASK, "They said no."]), name="desk", tools=[toolbox.ask_user])
+    model = ScriptedModel([[asking, A], call("refund", order="B"), "Done."])
+    agent = Agent(model, tools=[toolbox.ask_user, desk, bank.refund])
+    asked = agent.run("Refund my order.", thread="t")
+    if by_message:
+        agent.run("Not A, but B.", thread="t")
+    else:
+        agent.resume(asked.id, results={asked.pending[0].id: "Not A, but B."})
+    assert bank.paid == ["B"]
+    assert "chosen before the user's answer" in model.requests[1].messages[-1].text
