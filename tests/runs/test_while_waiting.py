@@ -7,7 +7,18 @@ import pytest
 from brain import Bank, Obedient, orders
 from stores import *  # noqa: F403
 
-from plainloop import Agent, CodeMode, Flow, Node, SetupError, Stop, StoreError, Wait, tool
+from plainloop import (
+    Agent,
+    Approval,
+    CodeMode,
+    Flow,
+    Node,
+    SetupError,
+    Stop,
+    StoreError,
+    Wait,
+    tool,
+)
 from plainloop.evals import replay
 from plainloop.events import CallFinished
 from plainloop.testing import ScriptedModel, call
@@ -238,3 +249,22 @@ def test_a_run_that_goes_on_takes_no_id_of_a_later_turn():
     agent.run(orders(call("withdraw", call_id=earlier.id)), thread="t")
     assert f'Still waiting, as {earlier.id}: refund(order="A")' in bank.model.prompt
     assert [(item.id, item.arguments) for item in agent.pending()] == [(later.id, {"order": "B"})]
+
+
+def test_the_id_of_a_second_approval_withdraws_its_call():
+    agent = Bank().agent(marks={"requires_approval": lambda *_: Approval("user", "staff")})
+    waiting = agent.run(orders(REFUND), thread="t")
+    [item] = agent.resume(waiting.id, approve=waiting.pending).pending
+    agent.run(orders(call("withdraw", call_id=item.id)), thread="t")
+    assert agent.pending() == []
+
+
+def test_an_approved_call_that_goes_with_a_withdrawn_one_is_named():
+    bank = Bank()
+    agent = bank.agent(marks={"requires_approval": True})
+    waiting = agent.run(orders([REFUND, call("refund", order="B")]), thread="t")
+    first, second = waiting.pending
+    agent.resume(waiting.id, approve=second)
+    agent.run(orders(call("withdraw", call_id=first.id)), thread="t")
+    assert 'will not run: refund(order="B")' in bank.model.prompt
+    assert (bank.paid, agent.pending()) == ([], [])

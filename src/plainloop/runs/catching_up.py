@@ -17,7 +17,7 @@ from plainloop.runs.builtin import Builtin
 from plainloop.runs.config import idle_copy
 from plainloop.runs.decisions import outcome_of
 from plainloop.runs.load import claimed, load_state
-from plainloop.runs.withdrawing import NEW_MESSAGE, withdraw_and_end
+from plainloop.runs.withdrawing import NEW_MESSAGE, Stays, withdraw_and_end
 from plainloop.state import CallState, State
 
 MAX_LATER_RUNS = 20
@@ -183,8 +183,10 @@ def with_withdraw(config: RunConfig, conversation: Conversation, awaited: list[S
 
 
 async def _withdraw(run: Run, call: Call, /, call_id: str, **_: object) -> CallFinished:
+    named = call_id.partition("@")[0]  # the id of a call's second item names the call too
+
     def stays(path: str, item: Asked) -> bool:
-        is_named = path == call_id or path.startswith(f"{call_id}/")
+        is_named = path == named or path.startswith(f"{named}/")
         return item.kind == "in_doubt" or not is_named
 
     def is_there(state: State) -> bool:
@@ -198,9 +200,24 @@ async def _withdraw(run: Run, call: Call, /, call_id: str, **_: object) -> CallF
         with contextlib.suppress(RunBusy):
             async with claimed(journal, state.id) as held:
                 if is_there(held):
-                    await withdraw_and_end(Run(held, idle_copy(run.config)), stays, WITHDRAWN)
-                    return CallFinished(call.id, call.name, "It is withdrawn.", "runtime")
+                    text = await _withdraw_in(Run(held, idle_copy(run.config)), stays)
+                    return CallFinished(call.id, call.name, text, "runtime")
     return CallFinished(call.id, call.name, text, "refused")
+
+
+async def _withdraw_in(run: Run, stays: Stays) -> str:
+    """Withdraw items, and name the approved calls that were queued behind them and go too."""
+    approved = [
+        call for *_, call in run.state.walk(open_only=True) if call.agreed and not call.waiting
+    ]
+    await withdraw_and_end(run, stays, WITHDRAWN)
+    if not (approved and run.state.closed):
+        return "It is withdrawn."
+    listed = "; ".join(one_line(format_call(c.call.name, c.call.arguments), 300) for c in approved)
+    return (
+        f"It is withdrawn. These were approved, but stood behind it and will not run: {listed}. "
+        "Make them again if the user still wants them."
+    )
 
 
 WITHDRAW = Builtin(
