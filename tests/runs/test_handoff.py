@@ -4,7 +4,7 @@ import pytest
 from brain import Bank, Obedient, orders
 
 from plainloop import Agent, Call, Handoff, Memory, SetupError, TextDelta, ToolError
-from plainloop.testing import call
+from plainloop.testing import ScriptedModel, call
 
 A, TRANSFER = call("refund", order="A"), call("transfer_to_billing")
 
@@ -86,3 +86,16 @@ def test_the_new_agent_recalls_from_its_memory_at_once():
     handoff = Handoff(Agent(name="billing", memory=memory))
     Agent(model, tools=[handoff]).run(orders(TRANSFER), user="ann")
     assert model.prompt.count("code is 77") == 1
+
+
+def test_a_run_that_goes_on_late_moves_the_thread_once():
+    billing = Agent(ScriptedModel(["Hi.", "Hi.", call("transfer_to_triage")]), name="billing")
+    model = ScriptedModel([A, "Soon.", TRANSFER, "Back.", "Still here."])
+    triage = Agent(
+        model, name="triage", tools=[Bank().refund, Handoff(billing)], approve_writes=True
+    )
+    waiting = triage.run("Refund A.", thread="t")
+    triage.run("How long?", thread="t")
+    assert triage.resume(waiting.id, approve=waiting.pending).agent == "billing"
+    answering = [triage.run("Hello", thread="t").agent for _ in range(3)]
+    assert answering == ["billing", "triage", "triage"]

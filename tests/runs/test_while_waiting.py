@@ -268,3 +268,15 @@ def test_an_approved_call_that_goes_with_a_withdrawn_one_is_named():
     agent.run(orders(call("withdraw", call_id=first.id)), thread="t")
     assert 'will not run: refund(order="B")' in bank.model.prompt
     assert (bank.paid, agent.pending()) == ([], [])
+
+
+def test_the_user_may_ask_anew_right_after_a_late_answer():
+    bank = Bank()
+    agent = bank.agent(marks={"requires_approval": True})
+    waiting = agent.run(orders(REFUND), thread="t")
+    agent.run("How long will it take?", thread="t")
+    agent.resume(waiting.id, approve=waiting.pending)
+    again = agent.run(orders(REFUND), thread="t")
+    agent.resume(again.id, approve=again.pending)
+    assert bank.paid == ["A", "A"]
+    assert len(set(bank.keys)) == 2

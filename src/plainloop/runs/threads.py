@@ -18,6 +18,7 @@ from plainloop.events import (
     Detached,
     Ended,
     Goal,
+    HandedOff,
     Queued,
     Received,
     Resumed,
@@ -132,6 +133,7 @@ async def begin_in_conversation(run: Run, started: Started, goal: Goal) -> None:
     conversation = run.state.conversation
     await withdraw_from_user(run.config, started.awaited)
     awaited = await load_awaited(run.config.journal, started.awaited)
+    started = _after_late_runs(started, awaited)
     config = await after_handoffs(run.config, started.agent, started.handoffs)
     run.configure(with_withdraw(config, conversation, awaited))
 
@@ -145,6 +147,20 @@ async def begin_in_conversation(run: Run, started: Started, goal: Goal) -> None:
     except Stop as stop:
         begin(run, started, None, news)
         await end_run(run, stopped_by(stop))
+
+
+def _after_late_runs(started: Started, awaited: list[State]) -> Started:
+    """Inherit the answers and hand-offs of the thread's runs that went on after its last turn."""
+    if started.thread is None:  # a history does not hold them
+        return started
+    for state in sorted(awaited, key=lambda state: state.at):
+        if state.closed and state.closed.outcome == "done":
+            started = started.replace(answered_at=max(started.answered_at, state.closed.at))
+        for event in state.events:
+            is_late = isinstance(event, HandedOff) and event.at > started.awaited[state.id]
+            if is_late and started.agent in state.conversation.handoffs:
+                started = started.replace(handoffs=state.conversation.handoffs)
+    return started
 
 
 async def _follow(run: Run, before: State | None) -> Started:
