@@ -419,9 +419,16 @@ def _normalize_calls(run: Run, reply: Reply) -> tuple[Call, ...]:
         # Even if it parses: some servers close the braces of a call that they cut off.
         calls[-1] = Call(calls[-1].name, id=calls[-1].id, unparsed=CUT_OFF)
     calls = list(map(run.toolset.resolve, calls))
-    # Later turns of a detached run's thread number their calls too, and `withdraw` goes by id.
-    prefix = f"call_t{run.state.started.turn}" if run.state.detached else "call"
-    return with_distinct_ids(calls, run.state.conversation.results, prefix)
+    return with_distinct_ids(calls, run.state.conversation.results, _id_prefix(run.state))
+
+
+def _id_prefix(state: State) -> str:
+    """Number calls apart from other open runs of the conversation, since `withdraw` goes by id."""
+    if state.detached:
+        return f"call_t{state.started.turn}"
+    if state.started.awaited and state.started.thread is None and state.conversation.awaited:
+        return f"call_{state.id[:6]}"
+    return "call"
 
 
 async def _guarded(run: Run, reply: Replied) -> Replied:

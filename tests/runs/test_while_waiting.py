@@ -280,3 +280,12 @@ def test_the_user_may_ask_anew_right_after_a_late_answer():
     agent.resume(again.id, approve=again.pending)
     assert bank.paid == ["A", "A"]
     assert len(set(bank.keys)) == 2
+
+
+def test_with_a_history_a_resumed_run_and_a_later_turn_share_no_call_id():
+    a, b, c = (call("refund", order=order) for order in "ABC")
+    agent = Agent(ScriptedModel([a, b, c]), tools=[Bank().refund], approve_writes=True)
+    first = agent.run("Refund A and then C.", user="u")
+    agent.run("Refund B too.", user="u", history=first.messages)
+    agent.resume(first.id, approve=first.pending)
+    assert len({item.id for item in agent.pending()}) == 2
