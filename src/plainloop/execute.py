@@ -141,7 +141,7 @@ async def _attempt(run: Run, call: ValidatedCall) -> tuple[Any, BaseException | 
         key = items.idempotency_key(run.state, call.state)
         served = run.top.state.started.served
         return msgspec.structs.replace(
-            run.context,
+            run.context_of(call.state),
             idempotency_key=key,
             served=served,
             on_progress=reporter,

@@ -224,7 +224,7 @@ async def _apply_rule(run: Run, call: ValidatedCall) -> dict[Approver, tuple[Cau
     try:
         if callable(rule):
             arguments = call.tool.validate(call.call.arguments)  # a copy that it may change
-            rule = await resolved(rule(arguments, run.context))
+            rule = await resolved(rule(arguments, run.context_of(call.state)))
     except ToolError:
         raise
     except Exception as error:

@@ -284,6 +284,13 @@ class Run:
         passed, refusals = await guard_calls(self.config.guards, numbered, self.context)
         self.record(events.Chosen(calls=passed, refusals=refusals))
 
+    def context_of(self, call: CallState) -> Context:
+        """Return the context for a call's tool and rule, to which a script is no run of its own."""
+        if not call.is_scripted:
+            return self.context
+        author = next(run for run in self.above if not _is_script(run.state))
+        return msgspec.structs.replace(self.context, run_id=author.state.id)
+
     def tool_of(self, call: CallState) -> Tool | None:
         """Find a call's tool. A doubt may be run again after its agent has handed the run over."""
         tool = self.toolset.tools.get(call.call.name)
@@ -442,6 +449,10 @@ class Run:
                 await resolved(on_event(event))
             except (Exception, SystemExit):
                 log.exception("on_event failed. The run goes on.")
+
+
+def _is_script(state: State) -> bool:
+    return any(call.is_scripted for call in state.calls.values())
 
 
 def as_opaque(event: Event) -> events.Opaque:

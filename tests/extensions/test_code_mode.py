@@ -19,6 +19,7 @@ from plainloop import (
     Approval,
     Call,
     CodeMode,
+    Context,
     Extension,
     Goal,
     Handoff,
@@ -404,3 +405,15 @@ def test_no_write_runs_twice_wherever_the_process_is_killed(tmp_path, monkeypatc
         assert result.answer == last == f"close {first},{second}"
         agent.close()
     assert kill_at > 20
+
+
+def test_a_tool_and_its_rule_get_the_id_of_the_run_that_wrote_the_script():
+    seen = []
+
+    @tool(once=False, requires_approval=lambda _, context: seen.append(context.run_id))
+    def note(context: Context) -> None:
+        seen.append(context.run_id)
+
+    script = call("run_code", code="await note()")
+    result = Agent(ScriptedModel([script, script, "Done."]), tools=[CodeMode([note])]).run("Go")
+    assert seen == [result.id] * 4
