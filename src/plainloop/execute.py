@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from plainloop import compaction, items, writes
-from plainloop._util.aio import call_either
+from plainloop._util.aio import FAILURES, call_either, pass_on_cancellation
 from plainloop._util.redaction import describe, redact
 from plainloop._util.text import encodable, head, is_longer, short_hash
 from plainloop.errors import Stop, ToolError, Transient
@@ -239,7 +239,8 @@ async def success(call: CallState, tool: Tool | None, value: Any) -> CallFinishe
     if tool and tool.digest:
         try:
             digest = render(await call_either(tool.digest, value)).text or "(empty)"
-        except Exception as error:
+        except FAILURES as error:
+            pass_on_cancellation(error)
             # The call did succeed. But a digest may be there to hide things, so show nothing.
             log.exception("The digest of %s failed.", tool.name)
             digest = f"The call succeeded, but its digest failed with {type(error).__name__}."

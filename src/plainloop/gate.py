@@ -5,7 +5,7 @@ import logging
 from typing import NamedTuple
 
 from plainloop import writes
-from plainloop._util.aio import resolved
+from plainloop._util.aio import FAILURES, pass_on_cancellation, resolved
 from plainloop._util.redaction import redact
 from plainloop._util.text import format_call, one_line
 from plainloop.errors import ToolError
@@ -227,7 +227,8 @@ async def _apply_rule(run: Run, call: ValidatedCall) -> dict[Approver, tuple[Cau
             rule = await resolved(rule(arguments, run.context_of(call.state)))
     except ToolError:
         raise
-    except Exception as error:
+    except FAILURES as error:
+        pass_on_cancellation(error)
         log.exception("The approval rule of %s failed.", call.tool.name)
         return {"staff": (Cause("rule_failed", (call.tool.name, type(error).__name__)),)}
     if not rule:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from plainloop._util.aio import resolved
+from plainloop._util.aio import FAILURES, pass_on_cancellation, resolved
 from plainloop._util.redaction import describe, redact
 from plainloop.errors import SetupError, Stop, ToolError
 from plainloop.events import CallFinished, Event, Goal, Replied
@@ -49,7 +49,8 @@ async def apply_guards(guards: Sequence[Guard], event: Guarded, context: Context
                 event = await _apply(guard, event, context)
     except Stop:
         raise
-    except (Exception, SystemExit) as error:
+    except FAILURES as error:
+        pass_on_cancellation(error)
         if isinstance(error, ToolError) and isinstance(event, Call):
             raise
         log.exception("The guard failed, so the run stops.")

@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, get_args
 import msgspec
 
 from plainloop import events, items
-from plainloop._util.aio import resolved
+from plainloop._util.aio import FAILURES, pass_on_cancellation, resolved
 from plainloop._util.redaction import describe
 from plainloop._util.text import one_line
 from plainloop.budget import Reservations
@@ -447,7 +447,8 @@ class Run:
         for on_event in self.config.watchers:
             try:
                 await resolved(on_event(event))
-            except (Exception, SystemExit):
+            except FAILURES as error:
+                pass_on_cancellation(error)
                 log.exception("on_event failed. The run goes on.")
 
 

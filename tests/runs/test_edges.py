@@ -1,15 +1,16 @@
 """Faults at the edges of a run: its set-up, its stored answer, and what is left of it."""
 
+import asyncio
 import gc
 import os
 import threading
 from pathlib import Path
 
 import pytest
-from brain import Bank, in_background
+from brain import Bank, in_background, orders
 from pydantic import BaseModel
 
-from plainloop import Agent, ModelError, SetupError
+from plainloop import Agent, Call, ModelError, SetupError
 from plainloop.state import State
 from plainloop.testing import ScriptedModel, call
 
@@ -60,3 +61,46 @@ def test_a_store_that_existed_empty_becomes_owner_only():
     Path("s.db").touch(0o644)
     Bank().agent(store="s.db").run("Hi")
     assert {file.stat().st_mode & 0o077 for file in Path().glob("s.db*")} == {0}
+
+
+def with_hook(place, hook):
+    if place in ("requires_approval", "digest"):
+        return Bank().agent(marks={place: hook})
+    given = {Call: hook} if place == "guard" else hook
+    return Bank().agent(approve_writes=place == "notify", **{place: given})
+
+
+@pytest.mark.parametrize(
+    "error", [asyncio.CancelledError(), SystemExit(), BaseExceptionGroup("", [SystemExit()])]
+)
+@pytest.mark.parametrize(
+    ("place", "outcome"),
+    [
+        ("guard", "escalated"),
+        ("requires_approval", "pending"),
+        ("digest", "done"),
+        ("on_event", "done"),
+        ("notify", "pending"),
+    ],
+)
+def test_a_stray_exit_from_a_users_function_is_its_failure(monkeypatch, place, outcome, error):
+    async def fail(*_):
+        raise error
+
+    monkeypatch.setattr("plainloop.runs.notifying.PAUSES", (0,))
+    assert with_hook(place, fail).run(orders(call("refund", order="A"))).outcome == outcome
+
+
+@pytest.mark.parametrize("place", ["guard", "requires_approval", "digest", "on_event", "notify"])
+def test_a_task_can_be_cancelled_inside_a_users_function(place):
+    async def cancel():
+        async def hang(*_):
+            if not task.cancelling():
+                task.cancel()
+                await asyncio.sleep(30)
+
+        task = asyncio.create_task(with_hook(place, hang).arun(orders(call("refund", order="A"))))
+        await asyncio.wait([task])
+        return task.cancelled()
+
+    assert asyncio.run(cancel())

@@ -26,6 +26,9 @@ P = ParamSpec("P")
 MAX_ABANDONED_PER_TOOL = 64
 MAX_ABANDONED = 256
 
+# What a user's function may fail with, as when it awaits a task that something else has cancelled.
+FAILURES = (Exception, SystemExit, asyncio.CancelledError, BaseExceptionGroup)
+
 _IDLE_SECONDS = 30  # before a free thread ends
 # Most calls return at once, and a short wait in place costs less than a trip round the event loop.
 # Windows cannot wait this briefly.
@@ -38,6 +41,13 @@ _abandoned: dict["_ThreadCall", str] = {}  # with the name of the tool
 async def resolved(value: Awaitable[T] | T) -> T:
     """Await what a user's function returned, if it is awaitable."""
     return await value if inspect.isawaitable(value) else value
+
+
+def pass_on_cancellation(error: BaseException) -> None:
+    """Raise one of `FAILURES` again if it is no failure, but the cancellation of this task."""
+    task = asyncio.current_task()
+    if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+        raise error
 
 
 async def in_thread(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

@@ -9,7 +9,7 @@ import contextlib
 import logging
 import time
 
-from plainloop._util.aio import call_either
+from plainloop._util.aio import FAILURES, call_either, pass_on_cancellation
 from plainloop._util.redaction import describe
 from plainloop.errors import UnknownRun
 from plainloop.events import Ended, Event
@@ -76,7 +76,8 @@ async def _call(agent: Definition, event: Event) -> bool:
             async with asyncio.timeout(TIMEOUT_SECONDS) as deadline:
                 await call_either(agent.notify, event)
             return True
-        except Exception as error:
+        except FAILURES as error:
+            pass_on_cancellation(error)
             log.warning(
                 "notify failed for run %s, and is tried again. %s", event.run_id, describe(error)
             )
