@@ -108,11 +108,11 @@ def test_distrust_outlives_a_summary(shop, provider):
     assert shop.agent().run("Go", history=summary).outcome == "pending"
 
 
-def test_a_short_prompt_that_is_refused_is_sent_once_more_with_a_lower_cap(provider):
+def test_a_short_prompt_that_is_refused_is_sent_again_with_a_lower_cap(provider):
     provider.say(TOO_LONG, "Done.", lambda _: TOO_LONG)
     agent = Agent(provider.model())
     assert (agent.run("Go").answer, agent.run("Go").reason) == ("Done.", "context")
-    assert [request["max_tokens"] for request in provider.requests] == [8192, 2048] * 2
+    assert [request["max_tokens"] for request in provider.requests] == [8192, 2048] * 2 + [512]
 
 
 def test_a_persons_correction_outlasts_the_result_that_it_came_with(provider):
@@ -131,3 +131,9 @@ def test_a_persons_correction_outlasts_the_result_that_it_came_with(provider):
     shown = provider.results()[0]
     assert shown.startswith("[A person changed the call to refund(amount=50)]")
     assert "receipt" not in shown
+
+
+def test_a_small_window_that_is_never_stated_gets_a_cap_that_fits(provider):
+    provider.say(lambda r: TOO_LONG if prompt_tokens(r) + r["max_tokens"] > 2048 else "Done.")
+    assert Agent(provider.model()).run("Hi").answer == "Done."
+    assert [request["max_tokens"] for request in provider.requests] == [8192, 2048, 512]

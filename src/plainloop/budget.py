@@ -121,9 +121,8 @@ def plan_request(state: State, aside: Aside | None) -> Requested:
     output = model.max_output
     if state.setbacks.cut_off_thinking and model.output_limit:  # it needs more room to think
         output = max(min(output * 4**state.setbacks.cut_off_thinking, model.output_limit), output)
-    # A refusal as too long may be about the room that was asked for the output.
-    if state.setbacks.overflows and output > compaction.LARGE_OUTPUT:
-        output //= 4
+    if state.setbacks.overflows:
+        output = compaction.output_after(state.setbacks.overflows, output, tokens)
     if window := conversation.window:
         # Some servers refuse a request whose input and cap together pass the window.
         likely = (tokens + (tokens - counted) // 2) * conversation.scale + model.overhead

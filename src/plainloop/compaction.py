@@ -17,6 +17,7 @@ from plainloop.state import State
 MAX_OVERFLOWS = 5
 MAX_RESULT_TOKENS = 8000
 LARGE_OUTPUT = 4000  # after a refusal as too long, a cap on the output above this is quartered
+SMALL_OUTPUT = 1000  # and after a further one, a cap above both this and the prompt
 BUDGET_SHARE = 0.2  # the most of a run's budget that its earlier turns may cost in one request
 MIN_INHERITED_TOKENS = 500  # a budget too small for this many is no reason to lose the rest
 
@@ -35,6 +36,14 @@ def result_limit(conversation: Conversation) -> int:
     """Return the most tokens of one result that the model sees at once."""
     window = conversation.window
     return min(MAX_RESULT_TOKENS, window // 4) if window else MAX_RESULT_TOKENS
+
+
+def output_after(overflows: int, cap: int, prompt_tokens: int) -> int:
+    """Lower a cap after refusals as too long, which may be about the room asked for the output."""
+    for refusal in range(overflows):
+        if cap > (max(prompt_tokens, SMALL_OUTPUT) if refusal else LARGE_OUTPUT):
+            cap //= 4
+    return cap
 
 
 def next_remedy(state: State) -> SetAside | Compacted | Aside | None:
@@ -120,11 +129,16 @@ def _make_room(state: State, longest: float) -> Compacted | Aside:
 
     tokens_after = _tokens(conversation.compacted(event)) + conversation.pin_tokens
     smaller = tokens_after < _tokens(conversation.entries)
-    # A first refusal may be about the room asked for the output, which the next request lowers.
-    large_output = conversation.model.max_output > max(fixed, LARGE_OUTPUT)
-    if not (smaller or (overflows == 1 and large_output)):
+    if not (smaller or _may_lower_output(conversation, overflows, fixed)):
         raise _does_not_fit(state, conversation.tokens)
     return event
+
+
+def _may_lower_output(conversation: Conversation, overflows: int, fixed: int) -> bool:
+    """Tell whether the refused request had a cap that is worth lowering, and will be lowered."""
+    cap, tokens = conversation.model.max_output, conversation.tokens
+    refused = output_after(overflows - 1, cap, tokens)
+    return overflows > 0 and refused > max(fixed, output_after(overflows, cap, tokens))
 
 
 def _window_limit(conversation: Conversation) -> float:
