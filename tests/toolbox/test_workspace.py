@@ -189,3 +189,16 @@ def test_a_server_refuses_one_folder_for_everyone_unless_told(provider):
     with pytest.raises(SetupError, match="shared=True"):
         RunService(Flow(Node("code", member)))
     RunService(Agent(provider.model(), tools=toolbox.workspace("work", shared=True)))
+
+
+@pytest.mark.parametrize("make", [toolbox.workspace, toolbox.files])
+@pytest.mark.parametrize(
+    ("path", "told"),
+    [("data.bin", "not UTF-8"), pytest.param("x" * 300, "too long", marks=linux, id="long")],
+)
+def test_a_binary_file_and_a_long_name_get_plain_errors(provider, work, make, path, told):
+    (work / "data.bin").write_bytes("text".encode("utf-16-le"))
+    provider.say(call("read_file", path=path), "Done.")
+    Agent(provider.model(), tools=make(work)).run("Work")
+    assert told in provider.results()[-1]
+    assert str(work.resolve()) not in provider.results()[-1]

@@ -20,6 +20,8 @@ from plainloop.tools.tool import Tool, tool
 MAX_BYTES = 5_000_000
 MAX_ENTRIES = 1000
 
+_NOT_TEXT = "The file is not UTF-8 text. Ask the user to save it so."
+
 # Dot files (.env, .git, the .plainloop store), and the usual names of keys and of other stores.
 HIDDEN = (
     ".*", "*.env", "*.pem", "*.key", "*.p12", "*.pfx", "id_rsa*", "id_ecdsa*", "id_ed25519*",
@@ -47,7 +49,9 @@ class Folder:
         names = asked.relative_to(root).parts + real.relative_to(root).parts
         if any(map(self.hides, names)) or not store_files().isdisjoint([real, *real.parents]):
             raise ToolError("That path is hidden, because it may hold secrets or settings.")
-        if real.exists() and not real.is_dir() and (not real.is_file() or real.stat().st_nlink > 1):
+        with _without_the_path():
+            exists = real.exists()
+        if exists and not real.is_dir() and (not real.is_file() or real.stat().st_nlink > 1):
             raise ToolError("That path is a device, a pipe or a hard link, and not a plain file.")
         return real
 
@@ -63,7 +67,7 @@ class Folder:
         """
         if not (folder := self.find(path)).is_dir():
             raise ToolError("There is no such folder. Leave the path out to list the top.")
-        with os.scandir(folder) as entries:
+        with _without_the_path(), os.scandir(folder) as entries:
             names = sorted(_listed_name(entry) for entry in entries if not self.hides(entry.name))
         more = f"\n[And {len(names) - MAX_ENTRIES:,} more.]" if len(names) > MAX_ENTRIES else ""
         return "\n".join(names[:MAX_ENTRIES]) + more or "The folder is empty."
@@ -83,7 +87,9 @@ class Folder:
         except SetupError as error:  # its message has the full path, which the model need not see
             if isinstance(error.__cause__, OSError):
                 raise ToolError(f"The file cannot be read ({error.__cause__.strerror}).") from None
-            raise ToolError("The file is not UTF-8 text. Ask the user to save it so.") from None
+            raise ToolError(_NOT_TEXT) from None
+        if "\0" in text:
+            raise ToolError(_NOT_TEXT)
         if _uses_crlf(text.encode()):
             text = text.replace("\r\n", "\n")  # write_file puts them back
         return text or "The file is empty."
@@ -123,6 +129,15 @@ class Folder:
 def _listed_name(entry: os.DirEntry[str]) -> str:
     # The entry's own is_dir raises on a loop of links.
     return f"{entry.name}/" if os.path.isdir(entry) else entry.name
+
+
+@contextlib.contextmanager
+def _without_the_path() -> Iterator[None]:
+    """Report a failure without the full path, which the model need not see."""
+    try:
+        yield
+    except OSError as error:
+        raise ToolError(f"That path cannot be used ({error.strerror}).") from None
 
 
 @contextlib.contextmanager

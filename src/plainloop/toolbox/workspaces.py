@@ -34,6 +34,7 @@ MAX_MATCHES = 100
 MAX_UNREAD = 10  # files that a search names, of those that it could not read
 
 _PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".pdf")
+_NOT_TEXT = "The file is not UTF-8 text. Use a command on it."
 _SHARED = (
     "All users of this server would share one workspace: give toolbox.workspace a function of the "
     "Context that names each user's folder, or pass shared=True."
@@ -169,7 +170,7 @@ class _Workspace:
                 raise ToolError(f"Give some old text, and a file of at most {MAX_BYTES:,} bytes.")
             data = file.read_bytes()
             if not (new.isascii() or _is_utf8(data)):  # it would hold two encodings
-                raise ToolError("The file is not UTF-8 text. Use a command on it.")
+                raise ToolError(_NOT_TEXT)
             replace_file(file, _replaced(data, old, new))
         return f"Edited {path}."
 
@@ -220,9 +221,14 @@ def _lines(file: Path) -> Iterator[tuple[int, str]]:
         raise ToolError(f"The file is over {MAX_READ_BYTES:,} bytes. Use a command on it.")
     try:
         with file.open(encoding="utf-8-sig") as opened:
-            yield from enumerate((line.removesuffix("\n") for line in opened), 1)
+            for number, line in enumerate(opened, 1):
+                if "\0" in line:
+                    raise ToolError(_NOT_TEXT)
+                yield number, line.removesuffix("\n")
     except UnicodeDecodeError:
-        raise ToolError("The file is not UTF-8 text. Use a command on it.") from None
+        raise ToolError(_NOT_TEXT) from None
+    except OSError as error:  # its message has the full path, which the model need not see
+        raise ToolError(f"The file cannot be read ({error.strerror}).") from None
 
 
 def _cut(line: str, length: int = MAX_LINE_CHARACTERS) -> str:
