@@ -289,3 +289,22 @@ def test_with_a_history_a_resumed_run_and_a_later_turn_share_no_call_id():
     agent.run("Refund B too.", user="u", history=first.messages)
     agent.resume(first.id, approve=first.pending)
     assert len({item.id for item in agent.pending()}) == 2
+
+
+@pytest.mark.parametrize("user", ["ann", None])
+def test_a_message_with_a_history_drops_the_calls_queued_behind_an_item(user):
+    bank = Bank()
+    agent = bank.agent(pause)
+    waiting = agent.run(orders([call("pause"), REFUND]), user=user)
+    agent.run("Do not refund it.", user=user, history=waiting.messages)
+    assert (agent.deliver("go").outcome, bank.paid) == ("done", [])
+
+
+def test_a_message_drops_the_calls_that_a_late_run_has_queued():
+    bank = Bank()
+    agent = bank.agent(pause, Wires().wire)
+    agent.run(orders(call("pause"), [WIRE, REFUND]), thread="t")
+    agent.run("How long will it take?", thread="t")
+    agent.deliver("go")
+    agent.run("Do not refund it.", thread="t")
+    assert (agent.deliver("wire:1").outcome, bank.paid) == ("done", [])

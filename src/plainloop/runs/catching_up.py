@@ -37,13 +37,25 @@ async def load_awaited(journal: Journal, awaited: dict[str, float]) -> list[Stat
 
 
 async def withdraw_from_user(config: RunConfig, awaited: dict[str, float]) -> None:
-    """Withdraw what earlier runs have put to the user, who has said something else instead."""
+    """Withdraw what earlier runs have put to the user, and the calls queued behind their items."""
     for state in await load_awaited(config.journal, awaited):
-        if any(item.approver == "user" for _, item in _items(state)):
+        if _gives_way(state):
             with contextlib.suppress(RunBusy):  # it is being decided
                 async with claimed(config.journal, state.id) as held:
-                    run = Run(held, idle_copy(config))
-                    await withdraw_and_end(run, is_for_staff, NEW_MESSAGE)
+                    if _gives_way(held):
+                        run = Run(held, idle_copy(config))
+                        await withdraw_and_end(run, is_for_staff, NEW_MESSAGE)
+
+
+def _gives_way(state: State) -> bool:
+    """Tell whether a run has anything that a new message withdraws or drops."""
+    if any(item.approver == "user" for _, item in _items(state)):
+        return True
+    is_paused = state.ended is not None and state.ended.outcome == "pending"
+    return is_paused and any(
+        call.by_model and not (call.waiting or call.decided or call.child)
+        for *_, call in state.walk(open_only=True)
+    )
 
 
 def is_for_staff(path: str, item: Asked) -> bool:
