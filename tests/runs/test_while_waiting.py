@@ -308,3 +308,15 @@ def test_a_message_drops_the_calls_that_a_late_run_has_queued():
     agent.deliver("go")
     agent.run("Do not refund it.", thread="t")
     assert (agent.deliver("wire:1").outcome, bank.paid) == ("done", [])
+
+
+@pytest.mark.parametrize(("waits", "spelled"), [(REFUND, 'refund(order="A")'), (WIRE, "wire()")])
+def test_the_next_turn_is_told_once_that_what_waited_is_cancelled(waits, spelled):
+    bank = Bank()
+    agent = bank.agent(Wires().wire, marks={"requires_approval": True})
+    waiting = agent.run(orders(waits), thread="t")
+    agent.run("How long will it take?", thread="t")
+    agent.cancel(waiting.id)
+    for _ in range(2):
+        agent.run("Any news?", thread="t")
+        assert bank.model.prompt.count(f"Its wait was cancelled: {spelled}") == 1

@@ -149,6 +149,10 @@ def _news(state: State, since: float, shown: set[str]) -> list[str]:
         changed_at = max(call.changed_at, call.finished.at if call.finished else 0)
         if (call.write or call.asked) and call.finished and changed_at > since:
             lines.append(_outcome(call))
+    if state.ended and state.ended.reason == "cancelled" and state.ended.at > since:
+        for prefix, holder, call in state.walk(open_only=True):
+            if call.call.id in holder.items and not call.in_doubt:
+                lines.append(f"Its wait was cancelled: {_spell(state, prefix + call.call.id)}")
     if state.closed and state.closed.outcome == "done" and state.closed.at > since:
         lines.append(f"The assistant told the user: {head(state.answer, MAX_TEXT_TOKENS)}")
     return lines
