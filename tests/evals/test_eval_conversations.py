@@ -399,6 +399,29 @@ def test_a_saved_thread_keeps_a_withdrawn_confirmation_and_a_sent_message():
     assert again.model.requests[-1].messages == agent.model.requests[-1].messages
 
 
+@pytest.mark.parametrize("when", ["working", "approve", "deny"])
+def test_a_saved_message_stops_no_call_that_it_came_too_late_for(when):
+    @tool(requires_approval=when != "working")
+    def post(context: Context) -> str:
+        """Post a letter."""
+        if when == "working":
+            agent.send(context.run_id, "Be brief.")
+        return "posted"
+
+    script = [[call("email", text="a"), call("post")], "Sent."]
+    agent, again = (Agent(ScriptedModel(script), tools=[email, post]) for _ in range(2))
+    run = agent.run("Write")
+    if run.pending:
+        agent.send(run.id, "Be brief.")
+        agent.resume(run.id, **{when: [run.pending[0].id]})
+    REAL.clear()
+    case = block_on(case_of_thread(agent.journal, run.id))
+    assert case["sends"] == [{"text": "Be brief.", "step": 1, "after_calls": True}]
+    assert not failures(again, **case)
+    said = [[m.text for m in each.model.requests[-1].messages] for each in (again, agent)]
+    assert said[0] == said[1]
+
+
 # Comparing.
 
 

@@ -39,6 +39,7 @@ class SentMessage(Value, frozen=True):
 
     text: Text
     step: Annotated[int, Meta(ge=1)] = 1
+    after_calls: bool = False  # it arrives too late to stop the calls of that reply
 
 
 class Checks(Value, frozen=True, kw_only=True):

@@ -9,7 +9,17 @@ from plainloop.evals.cases import MAX_TURNS
 from plainloop.evals.matching import as_chosen
 from plainloop.evals.recordings import recording_of
 from plainloop.evals.segments import Team
-from plainloop.events import Decided, Ended, Event, Received, Replied, Resumed, Started
+from plainloop.events import (
+    Asked,
+    CallStarted,
+    Decided,
+    Ended,
+    Event,
+    Received,
+    Replied,
+    Resumed,
+    Started,
+)
 from plainloop.messages import Json, as_openai
 from plainloop.protocols import Journal
 from plainloop.runs.catching_up import WITHDRAW
@@ -139,11 +149,15 @@ def answers_in(team: Team, events: list[Event]) -> list[str]:
 
 
 def _sends(top: State, events: list[Event]) -> list[Json]:
-    sends, replies = [], 0
+    sends, replies, after_calls = [], 0, False
     for event in events:
-        replies += isinstance(event, Replied)
-        if isinstance(event, Received) and event.run_id == top.id:
-            sends.append({"text": event.text, "step": max(replies, 1)})
+        if isinstance(event, Replied):
+            replies, after_calls = replies + 1, False
+        elif isinstance(event, CallStarted | Asked):
+            after_calls = replies > 0
+        elif isinstance(event, Received) and event.run_id == top.id:
+            sent = {"text": event.text, "step": max(replies, 1), "after_calls": after_calls}
+            sends.append(_without_empty(sent))
     return sends
 
 

@@ -68,10 +68,12 @@ class Stage(PaidRehearsal):
         self._writes = writes
         self._filled: set[int] = set()  # the memories that have been given the facts
         self._replies = 0  # under the present script
+        self._unsent: list[str] = []  # messages that arrive after the latest reply's calls
 
     def use(self, script: Script) -> None:
         self.script = script
         self._replies = 0
+        self._unsent = []
 
     # The effects.
 
@@ -102,12 +104,19 @@ class Stage(PaidRehearsal):
     async def complete(self, run: Run, request: Request, on_text: OnText | None) -> Reply:
         reply = await super().complete(run, request, on_text)
         self._replies += 1
-        for message in self.script.checks.sends:
-            if message.step == self._replies:
-                await send_message(self.agent, run.top.state.id, message.text, None)
+        messages = [each for each in self.script.checks.sends if each.step == self._replies]
+        self._unsent += [each.text for each in messages if not each.after_calls]
+        await self._send(run.top.state)
+        self._unsent += [each.text for each in messages if each.after_calls]
         return reply
 
+    async def _send(self, top: State) -> None:
+        while self._unsent:
+            await send_message(self.agent, top.id, self._unsent.pop(0), None)
+
     async def invoke(self, run: Run, call: ValidatedCall, context: Callable[[], Context]) -> Any:
+        if call.call.id == next(reversed(run.state.open_calls), None):
+            await self._send(run.top.state)
         listed = self.script.listing_for(run.state, call.state) or ListedCall(call.tool.name)
         if listed.result is not UNSET:
             return as_returned(call.tool, copy.deepcopy(listed.result))
@@ -153,6 +162,8 @@ class Stage(PaidRehearsal):
                     has_news |= await self._end_wait(item, listed)
                 elif decision := self._decide(item, listed):
                     decided.append(decision.replace(id=prefix + item.id, by=DECIDER))
+            if not any(each.verdict == "approved" for each in decided):  # no call is yet to run
+                await self._send(state)
             if not (decided or has_news):
                 break
             state = await self.resume(state.id, *decided)
