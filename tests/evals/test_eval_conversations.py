@@ -422,6 +422,20 @@ def test_a_saved_message_stops_no_call_that_it_came_too_late_for(when):
     assert said[0] == said[1]
 
 
+def test_a_saved_doubt_holds_the_same_call_back_again():
+    @tool
+    def pay() -> str:
+        """Pay."""
+        raise TimeoutError
+
+    script = [call("pay"), "It may have failed.", call("pay")]
+    agent, again = (Agent(ScriptedModel(script), tools=[pay]) for _ in range(2))
+    agent.run("Pay", thread="t")
+    case = block_on(case_of_thread(agent.journal, agent.run("Again", thread="t").id))
+    assert case["turns"][1]["calls"][0]["waits_for"] == "staff"
+    assert not failures(again, **case)
+
+
 # Comparing.
 
 

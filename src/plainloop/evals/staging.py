@@ -26,7 +26,7 @@ from plainloop.run import AnEvent, Run, RunConfig, ValidatedCall
 from plainloop.runs.config import Host
 from plainloop.runs.resume import Occasion, continue_run
 from plainloop.runs.service import send_message
-from plainloop.state import CallState, State
+from plainloop.state import UNKNOWN, CallState, State
 from plainloop.tools.context import Context, Wait
 from plainloop.tools.render import render
 
@@ -120,6 +120,8 @@ class Stage(PaidRehearsal):
         listed = self.script.listing_for(run.state, call.state) or ListedCall(call.tool.name)
         if listed.result is not UNSET:
             return as_returned(call.tool, copy.deepcopy(listed.result))
+        if listed.error and listed.error.endswith(UNKNOWN):  # a recorded doubt is one again
+            raise TimeoutError
         if listed.error:
             raise ToolError(listed.error)
         if self._really_runs(run, call):
