@@ -253,6 +253,7 @@ def test_a_refused_key_ends_the_probe_and_nothing_private_is_shown(
         (["--api-key-env", "sk-pasted-by-mistake"], "name of a variable"),
         (["--options", "[]"], "JSON object"),
         (["--options", '{"fallback": "local"}'], "one model"),
+        (["--options", '{"self": 1}'], "no option named self"),
     ],
 )
 def test_wrong_usage_sends_nothing(probe, provider, words, remedy):

@@ -48,6 +48,8 @@ def _model_options(args: argparse.Namespace) -> Json:
     options = {"timeout": TIMEOUT} | json_object("--options", args.options or "{}")
     if taken := options.keys() & {"name", "fallback"}:
         raise SetupError(f"A probe tries one model: leave {taken.pop()} out of --options.")
+    if "self" in options:  # Python would take it for the Model itself
+        raise SetupError("Model has no option named self: leave it out of --options.")
     if args.base_url:
         options["base_url"] = args.base_url
     if args.price:
