@@ -11,6 +11,9 @@ from postgres import postgres_server, postgres_url  # noqa: F401
 from served import CHAT_TOKEN, events_of, serve, until  # noqa: F401
 
 from plainloop import Agent, Approval, Context, Stop, Wait, tool, toolbox
+from plainloop._util.aio import block_on
+from plainloop.runs.config import Host
+from plainloop.runs.resume import Occasion, continue_run
 from plainloop.testing import ScriptedModel, call
 from plainloop.web import Caller
 
@@ -301,3 +304,13 @@ def test_a_customers_decision_does_not_restart_an_escalated_run(serve):
     assert staff.act(run, "approve", call=theirs["id"], wait=True).json()["reason"] == "guard"
     refused = lin.act(run, "approve", call=run["pending"][0]["id"], wait=True)
     assert (refused.status_code, paid) == (403, [])
+
+
+def test_a_repeat_changes_nothing_while_the_run_waits_for_a_worker(serve):
+    agent = Agent(ScriptedModel([call("refund", amount=1)]), tools=[refunds([], "staff")])
+    api = serve(agent, workers=True)
+    run = api.start(wait=False)
+    block_on(continue_run(agent, run["id"], Host(), Occasion()))  # as a worker would
+    [item] = agent.pending()
+    changes = [api.act(run, "approve", call=item.id).json()["changed"] for _ in range(2)]
+    assert [*changes, api.act(run, "resume").json()["changed"]] == [True, False, False]

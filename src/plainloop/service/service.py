@@ -280,7 +280,7 @@ class RunService:
         if not caller.staff:
             check_decisions(caller, await load_state(journal, run_id), decided)
         live = await self._record_decisions(run_id, decided)
-        return bool(live and live.events)
+        return bool(live and live.has_decision)
 
     async def answer(
         self, caller: Caller, run: RunHandle, answers: Answers
@@ -311,7 +311,9 @@ class RunService:
         require_staff(caller)
         run_id = await self._working_id(run)
         async with self._deciding.setdefault(run_id, asyncio.Lock()):
-            if seq not in (None, (await load_state(self.agent.journal, run_id)).seq):
+            state = await load_state(self.agent.journal, run_id)
+            is_with_workers = self.workers and state.queued and state.queued.is_for_workers
+            if seq not in (None, state.seq) or (is_with_workers and not limits):
                 return False
             occasion = Occasion(limits=limits, by=caller.name or by)
             try:
