@@ -393,3 +393,13 @@ def test_mistakes_in_set_up_are_refused_before_serving(serve, shop, capsys, monk
     causes = ["--port", "No model", "OPENAI_API_KEY", "price=", "ASCII"]
     lines = [line for line in capsys.readouterr().err.splitlines() if "no store" not in line]
     assert all(cause in line for cause, line in zip(causes, lines, strict=True))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="terminate() is no signal there")
+def test_sigterm_lets_the_server_clean_up_and_exit_as_a_worker_does(provider):
+    at_exit = "import atexit; atexit.register(pathlib.Path('closed').touch)"
+    Path("app.py").write_text(APP.format(url=provider.url) + at_exit, "utf-8")
+    with command("serve", "app.py") as (process, api):
+        assert api.get("/api/runs").json() == []
+        process.terminate()
+        assert (process.wait(30), Path("closed").exists()) == (0, True)

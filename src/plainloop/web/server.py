@@ -38,7 +38,11 @@ def serve(app: App, listener: socket.socket) -> None:
 
     async def until_stopped() -> None:
         async with app.service.agent:
-            await Server(config).serve([listener])
+            await server.serve([listener])
+
+    def leave(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        server.should_exit = True
 
     if sys.platform != "win32":  # a stream takes two sockets, and the usual limit is 256 or 1,024
         import resource
@@ -50,4 +54,7 @@ def serve(app: App, listener: socket.socket) -> None:
     config = uvicorn.Config(
         app, ws="none", log_level="warning", access_log=False, timeout_graceful_shutdown=3
     )
+    server = Server(config)
+    # uvicorn raises the signal again once it has stopped, which would leave the agent unclosed.
+    signal.signal(signal.SIGTERM, leave)
     asyncio.run(until_stopped())
