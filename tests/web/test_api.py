@@ -403,3 +403,11 @@ def test_sigterm_lets_the_server_clean_up_and_exit_as_a_worker_does(provider):
         assert api.get("/api/runs").json() == []
         process.terminate()
         assert (process.wait(30), Path("closed").exists()) == (0, True)
+
+
+def test_json_that_is_nested_too_deeply_starts_nothing(serve):
+    api = serve(Agent(Held()))
+    deep = "[" * 600 + "]" * 600
+    refused = api.post("/api/runs", content=f'{{"goal": "x", "metadata": {{"a": {deep}}}}}')
+    assert (refused.status_code, api.get("/api/runs").json()) == (400, [])
+    assert "nested too deeply" in refused.text

@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from plainloop._util.json_repair import parse_json
 from plainloop.errors import SetupError
 from plainloop.protocols import RunRecord
 from plainloop.service import Caller, RunHandle, RunService
@@ -59,7 +60,10 @@ class RequestContext:
     async def body(self, shape: type[T]) -> T:
         body = await self.raw_body()
         try:
-            return msgspec.json.decode(body.decode("utf-8-sig") or "{}", type=shape)
+            text = body.decode("utf-8-sig") or "{}"
+            decoded = msgspec.json.decode(text, type=shape)
+            parse_json(text)  # it refuses what is nested too deeply to be copied
+            return decoded
         except (ValueError, RecursionError, msgspec.DecodeError) as error:
             raise SetupError(f"Correct the request's JSON: {error}.") from None
 
