@@ -204,6 +204,22 @@ def test_text_that_broke_off_is_taken_back(node, serve, provider):
     assert FrontEnd(node, server.url).run("How much?").texts == ["You get 90."]
 
 
+@pytest.mark.parametrize("token", ["user-ann", TOKEN])
+def test_an_answer_that_is_sent_back_is_taken_back(node, serve, provider, token):
+    provider.say(
+        Say("One moment.", [call("write_plan", steps=["Look it up"], id="plan")]),
+        Say("You get ", finish="length"),
+        "900.",
+        call("finish_step", found="Found.", succeeded=True, id="step"),
+        "You get 90.",
+    )
+    server = serve(Agent(provider.model(), plan=True), login=login)
+    assert FrontEnd(node, server.url, token).run("How much?").texts == [
+        "One moment.",
+        "You get 90.",
+    ]
+
+
 def test_a_stream_that_breaks_off_is_repeated_as_one_run(node, serve, desk):
     may_end = threading.Event()
     server = serve(desk.agent(tool(lambda: may_end.wait(60), name="slow")), login=login)

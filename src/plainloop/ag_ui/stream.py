@@ -12,6 +12,7 @@ from plainloop.ag_ui.ids import FRONT_END, INTERNAL, CallId
 from plainloop.ag_ui.request import Request
 from plainloop.messages import Call, Json
 from plainloop.service import forms
+from plainloop.service.views import SENT_BACK
 
 Events = Iterator[ag.BaseEvent]
 
@@ -30,6 +31,10 @@ class Translator:
         self._text_id = ""  # of the message that is open
         self._pieces: list[str] = []
         self._said = ""  # in this stream
+        self._answer: list[
+            ag.AssistantMessage
+        ] = []  # the last reply, after those that it continues
+        self._was_cut_off = False
         self._reasoning_id = ""
 
     def start(self) -> Events:
@@ -55,6 +60,10 @@ class Translator:
                 yield from self._end_reply()
             case {"type": "Replied"}:
                 yield from self._end_reply()
+            case events.Noted(why=why) | {"type": "Noted", "why": why}:
+                self._was_cut_off |= why == "cut_off"
+                if why in SENT_BACK:
+                    yield from self._take_back_answer()
             case events.RequestFailed() | {"type": "RequestFailed"}:
                 yield from self._take_back_reply()
             case events.Decided(arguments=dict(corrected)):
@@ -115,11 +124,23 @@ class Translator:
 
     def _end_reply(self) -> Events:
         yield from self._end_reasoning()
+        if not self._was_cut_off:
+            self._answer = []
+        self._was_cut_off = False
         if self._text_id:
             text = "".join(self._pieces)
             self._said += text
-            self._messages.append(ag.AssistantMessage(id=self._text_id, content=text))
+            self._answer.append(ag.AssistantMessage(id=self._text_id, content=text))
+            self._messages.append(self._answer[-1])
             yield from self._end_text()
+
+    def _take_back_answer(self) -> Events:
+        if self._answer:
+            text = "".join(message.content or "" for message in self._answer)
+            self._said = self._said.removesuffix(text)
+            self._messages = [each for each in self._messages if each not in self._answer]
+            self._answer = []
+            yield self._snapshot()
 
     def _take_back_reply(self) -> Events:
         yield from self._end_reasoning()

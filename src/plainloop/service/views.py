@@ -4,7 +4,16 @@ from collections.abc import Callable
 
 import msgspec
 
-from plainloop.events import Asked, Event, Progress, Replied, RequestFailed, Streamed, TextDelta
+from plainloop.events import (
+    Asked,
+    Event,
+    Noted,
+    Progress,
+    Replied,
+    RequestFailed,
+    Streamed,
+    TextDelta,
+)
 from plainloop.items import pending_item
 from plainloop.messages import Json
 from plainloop.protocols import Pending, RunRecord
@@ -13,6 +22,7 @@ from plainloop.service.rights import Caller
 from plainloop.state import State
 
 MAX_NEXT_ITEMS = 20
+SENT_BACK = ("refused", "invalid", "markup", "unfinished")  # the notes that make an answer void
 
 _PROGRESS_FIELDS = ("agent", "reason", "steps", "cost_cents", "estimated", "seconds")
 _RECORD_FIELDS = ("id", "thread", "goal", "outcome", "started", "updated")
@@ -68,7 +78,7 @@ def item_view(caller: Caller, item: Pending, shown_run_id: str) -> Json:
 
 
 def customer_event(event: Event, shown_id: Callable[[str], str]) -> Json | None:
-    """Keep the text and the user's own items, and mark where a run starts and a reply ends."""
+    """Keep the text and the user's own items, and mark where a run starts and how a reply ends."""
     mark = {"type": type(event).__name__, "run_id": shown_id(event.run_id)}
     if isinstance(event, TextDelta):
         return mark | {"text": event.text}
@@ -78,6 +88,8 @@ def customer_event(event: Event, shown_id: Callable[[str], str]) -> Json | None:
         return None
     if isinstance(event, Asked) and event.approver == "user":
         return mark | _fields(event, _ITEM_FIELDS) | {"id": event.pending_id}
+    if isinstance(event, Noted) and event.why in (*SENT_BACK, "cut_off"):
+        return mark | {"why": event.why}
     if event.seq == 0 or isinstance(event, Replied | RequestFailed):
         return mark
     return None
