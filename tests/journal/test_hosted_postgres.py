@@ -115,10 +115,17 @@ def test_a_libpq_url_is_taken_as_it_is(pooled_url, query):
         assert agent.result(agent.run("Hello").id).answer == "Hi."
 
 
-@pytest.mark.parametrize("name", ["connect_timeout", "channel_binding"])
-def test_a_bad_parameter_is_named(postgres_url, name):
+@pytest.mark.parametrize("name", ["connect_timeout", "channel_binding", "sslmode"])
+def test_a_bad_parameter_is_named(postgres_url, name, caplog):
     with pytest.raises(SetupError, match=name):
-        Agent(store=f"{postgres_url}?{name}=soon").runs()
+        Agent(ScriptedModel(["Hi."]), store=f"{postgres_url}?{name}=soon").run("Hello")
+    assert not caplog.records
+
+
+def test_a_missing_root_certificate_is_named(postgres_url, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with pytest.raises(SetupError, match="add sslrootcert=system"):
+        Agent(store=f"{postgres_url}?sslmode=verify-full").runs()
 
 
 def test_channel_binding_is_never_dropped_for_a_server_that_is_not_verified(postgres_server):

@@ -17,7 +17,7 @@ from typing import Any, Self, TypeVar
 from plainloop._util.aio import BackgroundTask
 from plainloop._util.redaction import describe
 from plainloop.errors import SetupError, StoreError, missing_extra
-from plainloop.journal.postgres.url import BAD_URL, connect_arguments
+from plainloop.journal.postgres.url import connect_arguments, explain
 
 try:
     import asyncpg
@@ -115,7 +115,7 @@ class Server(abc.ABC):
             except (ValueError, OverflowError) as error:
                 if self._reached:
                     raise SetupError(f"PostgreSQL cannot take that ({describe(error)}).") from None
-                raise SetupError(BAD_URL) from None  # the error may quote the password
+                raise explain(error) from None
             except CONNECTION_ERRORS as error:
                 expected = self._reached or self.expected
                 in_time = time.monotonic() - began < self.patience

@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import parse_qs, parse_qsl, unquote, urlencode, urlsplit
 
 from plainloop._util.redaction import conceal
-from plainloop.errors import SetupError
+from plainloop.errors import SetupError, StoreError
 
 CONNECT_SECONDS = 10
 
@@ -19,6 +19,10 @@ _TUNING = {
     "keepalives", "keepalives_idle", "keepalives_interval", "keepalives_count", "tcp_user_timeout",
     "sslcompression", "sslsni", "load_balance_hosts", "fallback_application_name",
 }  # fmt: skip
+
+
+class BadUrl(SetupError, StoreError):
+    """A mistake that shows only on connecting. A run must take it for a failure of its store."""
 
 
 def check_url(url: str) -> str:
@@ -48,7 +52,7 @@ def connect_arguments(url: str) -> dict[str, Any]:
 
     binding = options.pop("channel_binding", None) or os.environ.get("PGCHANNELBINDING", "prefer")
     if binding not in ("disable", "prefer", "require"):
-        raise SetupError("channel_binding in the store's URL must be disable, prefer or require.")
+        raise BadUrl("channel_binding in the store's URL must be disable, prefer or require.")
     authority = options.get("sslrootcert") or os.environ.get("PGSSLROOTCERT")
     # asyncpg cannot bind the channel. A verified certificate keeps out the same impostor.
     if binding == "require" or authority == "system":
@@ -56,11 +60,26 @@ def connect_arguments(url: str) -> dict[str, Any]:
     return {"dsn": f"{address}?{urlencode(options)}", **arguments}
 
 
+def explain(error: Exception) -> BadUrl:
+    """Say what asyncpg found wrong with a URL. Its own words may quote the password."""
+    if "root certificate" in str(error):
+        return BadUrl(
+            "sslmode=verify-full and verify-ca need a root certificate: add sslrootcert=system to "
+            "the store's URL, or sslrootcert=FILE with your provider's certificate."
+        )
+    if "sslmode" in str(error):
+        return BadUrl(
+            "sslmode in the store's URL must be disable, allow, prefer, require, verify-ca or "
+            "verify-full; and one of the last three with sslnegotiation=direct."
+        )
+    return BadUrl(BAD_URL)
+
+
 def _connect_timeout(given: str) -> int | None:
     try:
         seconds = int(given or os.environ.get("PGCONNECT_TIMEOUT") or CONNECT_SECONDS)
     except ValueError:
-        raise SetupError("connect_timeout in the store's URL must be whole seconds.") from None
+        raise BadUrl("connect_timeout in the store's URL must be whole seconds.") from None
     return seconds if seconds > 0 else None
 
 
