@@ -108,6 +108,7 @@ def test_a_holder_that_was_replaced_changes_no_index(postgres_server, postgres_u
     [
         "connect_timeout=10&sslmode=prefer&channel_binding=prefer",
         "connect_timeout=0&keepalives=1&keepalives_idle=30&gssencmode=disable",
+        "pgbouncer=true&supa=base-pooler.x",
     ],
 )
 def test_a_libpq_url_is_taken_as_it_is(pooled_url, query):

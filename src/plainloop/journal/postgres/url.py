@@ -14,10 +14,12 @@ BAD_URL = (
     "Write the store as postgresql://user:password@host:port/database, with any punctuation in "
     "the password percent-encoded."
 )
-# These only tune libpq. asyncpg would send them to the server as settings, and be refused.
+# These only tune libpq, or are a host's hints to other drivers. asyncpg would send them to the
+# server as settings, and be refused.
 _TUNING = {
     "keepalives", "keepalives_idle", "keepalives_interval", "keepalives_count", "tcp_user_timeout",
     "sslcompression", "sslsni", "load_balance_hosts", "fallback_application_name",
+    "pgbouncer", "supa",
 }  # fmt: skip
 
 
