@@ -57,8 +57,9 @@ def test_rows_can_be_the_turns_of_one_case():
 
 
 def test_the_report_names_the_columns_that_were_not_read():
-    file = saved([["goal", "Must say"], ["Hi", "hello"]])
-    assert "not read: Must say." in str(evaluate(Agent(ScriptedModel(["Hi"])), file))
+    file = saved([["goal", "Must say", "", ""], ["Hi", "hello", "", "149"]])
+    report = evaluate(Agent(ScriptedModel(["Hi"])), file)
+    assert "not read: Must say, column 4, which has no name." in str(report)
 
 
 @pytest.mark.parametrize(

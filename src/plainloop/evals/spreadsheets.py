@@ -45,6 +45,12 @@ class Sheet:
         self._delimiter, self._header_line, self._header = self._find_header()
         self._columns: dict[int, str] = {}  # the field of each column that is read
         self.unread: list[str] = []  # the names of the others, such as remarks
+        self._filled = {  # the columns that have any text below the header
+            index
+            for line, cells in self._rows(self._delimiter)
+            for index, cell in enumerate(cells)
+            if cell and line > self._header_line
+        }
         for index, title in enumerate(self._header):
             self._read_title(index, title)
 
@@ -107,6 +113,8 @@ class Sheet:
             raise self._error(self._header_line, f"there is no field {title!r}; write {near}")
         elif title:
             self.unread.append(title)
+        elif index in self._filled:
+            self.unread.append(f"column {index + 1}, which has no name")
 
     def _fields(self, line: int, cells: list[str]) -> Json:
         if any(cells[len(self._header) :]):
