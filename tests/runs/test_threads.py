@@ -9,8 +9,10 @@ import weakref
 import pytest
 from provider import call
 
-from plainloop import Agent, RunBusy, SetupError, tool
+from plainloop import Agent, RunBusy, SetupError, testing, tool
 from plainloop.events import Replied
+from plainloop.runs import threads
+from plainloop.testing import ScriptedModel
 
 REFUND = call("refund", order_id="A", amount=149)
 
@@ -237,3 +239,35 @@ def test_a_model_that_is_built_for_each_turn_does_not_stay_with_the_thread(provi
         models.append(weakref.ref(model))
     gc.collect()
     assert [each() is None for each in models] == [True, True, True, False]
+
+
+def test_only_the_first_of_the_messages_that_wait_asks_for_its_turn(monkeypatch):
+    asking, claim_turn = [], threads.claim_turn
+
+    async def counted(run, held, **options):
+        asking.append(run.state.started.turn)
+        return await claim_turn(run, held, **options)
+
+    async def scenario():
+        go = asyncio.Event()
+
+        @tool(read_only=True)
+        async def hold():
+            """Hold."""
+            await go.wait()
+
+        agent = Agent(ScriptedModel([testing.call("hold"), *"abcde"]), tools=[hold])
+        runs = []
+        for number in range(5):
+            runs.append(asyncio.create_task(agent.arun("Hi", thread="t")))
+            while len(await agent.aruns()) <= number:
+                await asyncio.sleep(0.01)
+        await asyncio.sleep(0.1)
+        monkeypatch.setattr(threads, "claim_turn", counted)
+        while len(asking) < 5:
+            await asyncio.sleep(0.01)
+        assert set(asking) == {1}
+        go.set()
+        assert [result.answer for result in await asyncio.gather(*runs)] == [*"abcde"]
+
+    asyncio.run(scenario())

@@ -1,10 +1,12 @@
 """Starting a run: on its own, as the next turn of a thread, or for a worker. A key starts one."""
 
 import asyncio
+import bisect
 import contextlib
 import copy
 import os
 import time
+import weakref
 from collections.abc import Iterable
 from contextlib import AsyncExitStack
 from datetime import datetime
@@ -42,6 +44,13 @@ from plainloop.tools.context import Context, Deps, check_key, timestamp_of
 
 MAX_METADATA_BYTES = 16_000
 JOIN_POLL_SECONDS = 1  # how soon a caller who has joined a run notices that its process has died
+
+
+class _Line(list[int]):
+    """The turns of one thread that wait in this process, in order. Only the first polls."""
+
+
+_lines = weakref.WeakValueDictionary[object, _Line]()  # by journal, user and thread
 
 
 class RunOptions(Limits, Generic[Deps], total=False):
@@ -238,8 +247,11 @@ async def _begin_on_thread(new: _NewRun, held: AsyncExitStack) -> Run:
     if isinstance(goal, Stop):
         return run
     give_up, pause = time.monotonic() + max(new.started.budget.max_seconds, 1), 0.002
+    turn = run.state.started.turn
+    line = _lines.setdefault((id(journal), new.started.user, new.started.thread), _Line())
+    bisect.insort(line, turn)
     try:
-        while not (begun := await _try_turn(run, goal, held)):
+        while line[0] != turn or not (begun := await _try_turn(run, goal, held)):
             await run.check_mail()
             if time.monotonic() > give_up:
                 thread = new.started.thread
@@ -248,7 +260,8 @@ async def _begin_on_thread(new: _NewRun, held: AsyncExitStack) -> Run:
                 )
             if run.config.effects.leaving:
                 raise asyncio.CancelledError
-            await asyncio.sleep(pause := min(pause * 2, 0.05))
+            pause = min(pause * 2, 0.05)
+            await asyncio.sleep(min(max(pause, line.index(turn) / 100), 1))
     except Stop as stop:
         await end_run(run, stopped_by(stop))
         return run
@@ -258,6 +271,8 @@ async def _begin_on_thread(new: _NewRun, held: AsyncExitStack) -> Run:
             with contextlib.suppress(StoreError, RunBusy):
                 await end_run(run, CANCELLED)
         raise
+    finally:
+        line.remove(turn)
     return begun
 
 
