@@ -61,3 +61,11 @@ def test_metadata_is_stored_reaches_the_context_and_filters():
 def test_bad_metadata_is_refused(metadata):
     with pytest.raises(SetupError, match="metadata"):
         Agent(ScriptedModel([])).run("Hi", metadata=metadata)
+
+
+def test_metadata_that_is_nested_too_deeply_is_refused():
+    metadata = {}
+    for _ in range(200):
+        metadata = {"in": metadata}
+    with pytest.raises(SetupError, match="nested too deeply"):
+        Agent(ScriptedModel("Hi.")).run("Hello", metadata=metadata)

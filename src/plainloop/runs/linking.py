@@ -34,7 +34,12 @@ class _Exchange(NamedTuple):
     reply: str
     goal: str
     transcript: str  # of all the exchanges before
-    details: tuple[Message, ...] = ()  # the system messages, and the turn's calls and results
+    system: tuple[Message, ...] = ()  # one tuple for all the exchanges of a history
+    calls: tuple[Message, ...] = ()  # with their results
+
+    @property
+    def details(self) -> tuple[Message, ...]:
+        return self.system + self.calls
 
     @property
     def text_hash(self) -> str:
@@ -162,13 +167,15 @@ def _exchanges(started: Started, messages: Sequence[Message]) -> list[_Exchange]
             turns.append([message])
         elif turns and message.role != "system":
             turns[-1].append(message)
-    system = [m for m in started.history if m.role == "system" and m.text != UNTRUSTED_HEADING]
+    system = tuple(m for m in started.history if m.role == "system" and m.text != UNTRUSTED_HEADING)
     exchanges, transcript = [], ""
     for turn in turns:
         goal, last = Goal(turn[0].text), turn[-1]
         reply = last.text if last.role == "assistant" and not last.calls else ""
-        details = (*system, *(each for each in turn if each.calls or each.role == "tool"))
-        exchange = _Exchange(_reply_hash(started, reply), goal.short_hash, transcript, details)
+        calls = tuple(each for each in turn if each.calls or each.role == "tool")
+        exchange = _Exchange(
+            _reply_hash(started, reply), goal.short_hash, transcript, system, calls
+        )
         exchanges.append(exchange)
         transcript = exchange.text_hash
     return exchanges

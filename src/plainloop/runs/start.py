@@ -14,6 +14,7 @@ from typing import Any, Generic, NamedTuple
 
 import msgspec
 
+from plainloop._util.json_repair import parse_json
 from plainloop._util.text import short_hash
 from plainloop.budget import Limits, with_limits
 from plainloop.errors import RunBusy, SetupError, Stop, StoreError, UnknownRun
@@ -183,7 +184,11 @@ def _read_metadata(given: object) -> Json:
         return {}
     if not (isinstance(given, dict) and all(isinstance(name, str) for name in given)):
         raise SetupError('metadata must be a dict with text for keys, such as {"ticket": "T-7"}.')
-    metadata: Json = msgspec.json.decode(as_json(given, "metadata", MAX_METADATA_BYTES))
+    text = as_json(given, "metadata", MAX_METADATA_BYTES)
+    try:
+        metadata: Json = parse_json(text)
+    except ValueError as error:
+        raise SetupError(f"metadata cannot be stored: {error}.") from None
     return metadata
 
 
