@@ -229,5 +229,7 @@ def test_a_script_that_never_closes_its_agent_exits_quietly(store):
         "agent = Agent(testing.ScriptedModel(['a', 'b']), store=sys.argv[1])\n"
         "print(agent.run('Hi'), asyncio.run(agent.arun('Hi')))"
     )
-    done = subprocess.run([sys.executable, "-X", "dev", "-c", script, store], capture_output=True)
+    # Not -X dev, in which asyncio also complains of a slow machine.
+    command = [sys.executable, "-W", "default", "-c", script, store]
+    done = subprocess.run(command, capture_output=True)
     assert (done.stdout.split(), done.stderr) == ([b"a", b"b"], b"")
