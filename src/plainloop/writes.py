@@ -319,9 +319,15 @@ async def _other_owner(run: Run, call: ValidatedCall) -> str | None:
     return owners[-1]
 
 
-async def _claim_name(journal: Journal, effect: str) -> str:
+async def store_secret(journal: Journal) -> str:
+    """Return the secret that all processes of a store share, and make it if there is none."""
     while (secret := await journal.get(SECRET)) is None:
         await journal.swap(SECRET, None, os.urandom(32).hex())
+    return secret
+
+
+async def _claim_name(journal: Journal, effect: str) -> str:
+    secret = await store_secret(journal)
     return "once " + hmac.new(secret.encode(), effect.encode(), "sha256").hexdigest()
 
 

@@ -1,7 +1,6 @@
 """Who may see and do what. Every door asks here, and has no rule of its own."""
 
 import hmac
-import secrets
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,7 +15,7 @@ from plainloop.runs.start import SubmitOptions
 from plainloop.service.errors import Forbidden
 from plainloop.state import State
 from plainloop.tools.context import check_key
-from plainloop.writes import SECRET
+from plainloop.writes import store_secret
 
 MAX_NAME_CHARACTERS = 200
 
@@ -60,10 +59,8 @@ class Rights:
 
     async def prepare_for(self, caller: Caller) -> None:
         """Take the store's secret if this caller needs one, so that its ids outlast a restart."""
-        journal = self._agent.journal
-        while not (self._secret or caller.staff or caller.name):
-            await journal.swap(SECRET, None, secrets.token_hex())
-            self._secret = await journal.get(SECRET)
+        if not (self._secret or caller.staff or caller.name):
+            self._secret = await store_secret(self._agent.journal)
 
     def id_for(self, caller: Caller, run_id: str) -> str:
         """Give a run's id as this caller knows it. For one with no name, it proves ownership."""
