@@ -20,6 +20,8 @@ from plainloop.tools.tool import Tool, tool
 MAX_BYTES = 5_000_000
 MAX_ENTRIES = 1000
 
+NOT_WRITTEN = "Nothing was written"
+_UNUSABLE = "That path cannot be used"
 _NOT_TEXT = "The file is not UTF-8 text. Ask the user to save it so."
 
 # Dot files (.env, .git, the .plainloop store), and the usual names of keys and of other stores.
@@ -49,7 +51,7 @@ class Folder:
         names = asked.relative_to(root).parts + real.relative_to(root).parts
         if any(map(self.hides, names)) or not store_files().isdisjoint([real, *real.parents]):
             raise ToolError("That path is hidden, because it may hold secrets or settings.")
-        with _without_the_path():
+        with as_tool_error(_UNUSABLE):
             exists = real.exists()
         if exists and not real.is_dir() and (not real.is_file() or real.stat().st_nlink > 1):
             raise ToolError("That path is a device, a pipe or a hard link, and not a plain file.")
@@ -67,7 +69,7 @@ class Folder:
         """
         if not (folder := self.find(path)).is_dir():
             raise ToolError("There is no such folder. Leave the path out to list the top.")
-        with _without_the_path(), os.scandir(folder) as entries:
+        with as_tool_error(_UNUSABLE), os.scandir(folder) as entries:
             names = sorted(_listed_name(entry) for entry in entries if not self.hides(entry.name))
         more = f"\n[And {len(names) - MAX_ENTRIES:,} more.]" if len(names) > MAX_ENTRIES else ""
         return "\n".join(names[:MAX_ENTRIES]) + more or "The folder is empty."
@@ -104,7 +106,7 @@ class Folder:
         must_be_new = (context.run_id, path) in self.new
         self.new.discard((context.run_id, path))
         data = text.encode()
-        with nothing_written_on_error():
+        with as_tool_error(NOT_WRITTEN):
             file = self.find(path)
             if file.is_dir() or len(data) > MAX_BYTES:
                 raise ToolError(f"Give a file's path, and at most {MAX_BYTES:,} bytes of text.")
@@ -132,21 +134,12 @@ def _listed_name(entry: os.DirEntry[str]) -> str:
 
 
 @contextlib.contextmanager
-def _without_the_path() -> Iterator[None]:
-    """Report a failure without the full path, which the model need not see."""
+def as_tool_error(words: str) -> Iterator[None]:
+    """Report a failure without the full path. For a write, that says that it did not happen."""
     try:
         yield
     except OSError as error:
-        raise ToolError(f"That path cannot be used ({error.strerror}).") from None
-
-
-@contextlib.contextmanager
-def nothing_written_on_error() -> Iterator[None]:
-    """Report a failure as a ToolError, which tells the runtime that the write did not happen."""
-    try:
-        yield
-    except OSError as error:
-        raise ToolError(f"Nothing was written ({error.strerror}).") from None
+        raise ToolError(f"{words} ({error.strerror}).") from None
 
 
 def _uses_crlf(data: bytes) -> bool:
@@ -229,7 +222,7 @@ def memo(path: str | os.PathLike[str] = "memo.md") -> Tool:
         if not text.strip():
             raise ToolError("The note is empty. Give its text.")
         line = f"- {datetime.now():%Y-%m-%d %H:%M} {' '.join(text.split())}"
-        with nothing_written_on_error():
+        with as_tool_error(NOT_WRITTEN):
             file = place.find(name)
             file.parent.mkdir(parents=True, exist_ok=True)
             opened = file.open("a+b")

@@ -16,8 +16,9 @@ from plainloop.messages import Media
 from plainloop.toolbox.folder import (
     HIDDEN,
     MAX_BYTES,
+    NOT_WRITTEN,
     Folder,
-    nothing_written_on_error,
+    as_tool_error,
     replace_file,
 )
 from plainloop.toolbox.sandbox import INSIDE, run_confined
@@ -165,7 +166,7 @@ class _Workspace:
             new: The text to put in its place.
         """
         file = self._file(context, path)
-        with nothing_written_on_error():
+        with as_tool_error(NOT_WRITTEN):
             if not old or file.stat().st_size > MAX_BYTES:
                 raise ToolError(f"Give some old text, and a file of at most {MAX_BYTES:,} bytes.")
             data = file.read_bytes()
@@ -200,7 +201,7 @@ class _Workspace:
             raise ToolError("The workspace has no folder for this user.")
         folder = Folder(path, self._hidden)
         folder.new = self._new
-        with nothing_written_on_error():
+        with as_tool_error(NOT_WRITTEN):
             os.makedirs(folder.root, exist_ok=True)
         return folder
 
@@ -220,15 +221,13 @@ def _lines(file: Path) -> Iterator[tuple[int, str]]:
     if file.stat().st_size > MAX_READ_BYTES:
         raise ToolError(f"The file is over {MAX_READ_BYTES:,} bytes. Use a command on it.")
     try:
-        with file.open(encoding="utf-8-sig") as opened:
+        with as_tool_error("The file cannot be read"), file.open(encoding="utf-8-sig") as opened:
             for number, line in enumerate(opened, 1):
                 if "\0" in line:
                     raise ToolError(_NOT_TEXT)
                 yield number, line.removesuffix("\n")
     except UnicodeDecodeError:
         raise ToolError(_NOT_TEXT) from None
-    except OSError as error:  # its message has the full path, which the model need not see
-        raise ToolError(f"The file cannot be read ({error.strerror}).") from None
 
 
 def _cut(line: str, length: int = MAX_LINE_CHARACTERS) -> str:
