@@ -42,6 +42,7 @@ Outcome = Literal["done", "pending", "escalated"]
 # A call that ran is ok or failed. One that the gate kept from running is refused.
 Status = Literal["ok", "failed", "refused", "unknown", "already_done", "runtime"]
 ItemKind = Literal["approval", "in_doubt", "question", "event", "timer"]
+WAITS = ("question", "event", "timer")  # the items that wait for a result, and not for a decision
 Approver = Literal["user", "staff"]
 # "settled" gives the call its result. An item has "lapsed" once its cause has gone away.
 Verdict = Literal["approved", "denied", "settled", "withdrawn", "lapsed"]

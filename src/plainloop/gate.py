@@ -9,7 +9,7 @@ from plainloop._util.aio import FAILURES, pass_on_cancellation, resolved
 from plainloop._util.redaction import redact
 from plainloop._util.text import format_call, one_line
 from plainloop.errors import ToolError
-from plainloop.events import Approver, CallFinished, Cause, Received
+from plainloop.events import WAITS, Approver, CallFinished, Cause, Received
 from plainloop.execute import finish
 from plainloop.messages import CUT_OFF, LEAKED
 from plainloop.run import Run, ValidatedCall
@@ -268,6 +268,6 @@ def closing_result(call: CallState, why: str, *, untrusted: bool = False) -> Cal
     if call.write in ("running", "doubt", "failed"):
         text = f"{UNKNOWN} It was interrupted and not run again. {why}"
         return CallFinished(call_id, name, text, "unknown", maybe_applied=True)
-    if call.asked and call.asked.kind in ("question", "event", "timer"):
+    if call.asked and call.asked.kind in WAITS:
         return CallFinished(call_id, name, f"The wait ended with no result. {why}", "failed")
     return CallFinished(call_id, name, f"The call did not run. {why}", "refused")

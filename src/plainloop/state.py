@@ -454,7 +454,7 @@ class State:
         else:
             self.conversation.keep_result(event.call_id, event.digest or event.text, call.preface)
             self.loops.call_finished(call.call, event)
-            if call.asked and call.asked.kind in ("question", "event", "timer"):
+            if call.asked and call.asked.kind in events.WAITS:
                 self.loops.reset()  # it has waited, so the world may have moved on
             if not self.is_in_turn:
                 self._turn_finished()

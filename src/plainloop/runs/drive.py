@@ -14,6 +14,7 @@ from plainloop._util.text import encodable
 from plainloop.charges import pay_for
 from plainloop.errors import RunBusy, Stop, StoreError
 from plainloop.events import (
+    WAITS,
     Budget,
     CaughtUp,
     Configured,
@@ -178,7 +179,7 @@ async def end_run(run: Run, ended: Ended) -> None:
         tool = run.tool_of(call)
         if call.in_doubt and not (item or gate.is_safe_to_repeat(call, tool)):
             run.ask(call, "in_doubt", UNKNOWN)
-        is_wait = item is not None and item.kind in ("question", "event", "timer")
+        is_wait = item is not None and item.kind in WAITS
         if item and is_wait and ended.reason == "cancelled" and not is_handed_over:
             run.record(Decided(item.id, "withdrawn", text="The run was cancelled."))
     was_closed = state.closed
